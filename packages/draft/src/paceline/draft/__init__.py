@@ -1,0 +1,17 @@
+"""Draft models for speculative decoding: training objectives and checkpoints that vLLM loads."""
+
+from paceline.draft.checkpoint import load_draft, save_draft
+from paceline.draft.config import Eagle3Config, default_taps
+from paceline.draft.eagle3 import Eagle3
+from paceline.draft.objective import Eagle3Objective
+from paceline.draft.vocabulary import frequent_tokens
+
+__all__ = [
+    "Eagle3",
+    "Eagle3Config",
+    "Eagle3Objective",
+    "default_taps",
+    "frequent_tokens",
+    "load_draft",
+    "save_draft",
+]

@@ -1,0 +1,43 @@
+"""A draft's shape, worked out from its target's."""
+
+import copy
+from dataclasses import dataclass
+
+from transformers import LlamaConfig, PreTrainedConfig
+
+LAYER_FIELDS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "rms_norm_eps",
+    "vocab_size",
+    "max_position_embeddings",
+    "rope_parameters",
+)
+
+
+def default_taps(num_layers: int) -> tuple[int, ...]:
+    """An early, a middle and a late layer, whose inputs a draft reads.
+
+    >>> default_taps(30), default_taps(4), default_taps(2)
+    ((2, 15, 27), (1, 2, 3), (0, 1))
+    """
+    if num_layers >= 7:
+        return 2, num_layers // 2, num_layers - 3
+    return tuple(range(num_layers)[-3:])
+
+
+@dataclass(frozen=True)
+class Eagle3Config:
+    layer: LlamaConfig  # the one decoder layer, which is Llama's whatever the target is
+    taps: tuple[int, ...]  # indices into transformers' `hidden_states`
+    draft_vocab_size: int
+
+    @classmethod
+    def for_target(cls, target: PreTrainedConfig, draft_vocab_size: int) -> "Eagle3Config":
+        """Take the widths and rotary settings of `target`."""
+        fields = {name: copy.deepcopy(getattr(target, name, None)) for name in LAYER_FIELDS}
+        layer = LlamaConfig(num_hidden_layers=1, **fields)
+        return cls(layer, default_taps(target.num_hidden_layers), draft_vocab_size)

@@ -1,0 +1,43 @@
+"""How far a quantized model's predictions are from the original's."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from paceline.seqpack import Example, linear_kl
+
+
+@dataclass(frozen=True)
+class Divergence:
+    kl: float  # mean KL(original || quantized), in nats a token
+    top1_agreement: float
+    tokens: int
+    kl_by_example: list[float]
+
+
+@torch.no_grad()
+def measure_divergence(
+    original: PreTrainedModel, examples: Iterable[Example], head: Tensor | None = None
+) -> Divergence:
+    """Compare predictions of the examples' masked tokens, over the whole vocabulary.
+
+    `features["final"]` holds what the quantized model's head read at each token, so the figure is
+    that of whichever engine produced it. `head` is that head's weight, if not the original's.
+    """
+    reference_head = original.get_output_embeddings().weight.float()
+    head = reference_head if head is None else head.to(reference_head)
+    sums, counts, agreed = [], [], 0
+    for example in examples:
+        rows = example.loss_mask[1:].nonzero()[:, 0]
+        tokens = example.input_ids[None, :-1].to(original.device)
+        reference = original.base_model(tokens, use_cache=False).last_hidden_state[0, rows].float()
+        states = example.features["final"][rows].to(reference)
+        kl, agrees = linear_kl(states, head, reference, reference_head)
+        sums.append(float(kl))
+        counts.append(len(rows))
+        agreed += int(agrees.sum())
+    by_example = [total / count for total, count in zip(sums, counts, strict=True)]
+    return Divergence(sum(sums) / sum(counts), agreed / sum(counts), sum(counts), by_example)

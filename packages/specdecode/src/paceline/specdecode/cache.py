@@ -1,0 +1,34 @@
+"""The static key-value cache, and where a pass's tokens go in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from paceline.specdecode.kernels.tile import COLUMNS
+
+
+def cache_shape(config: PreTrainedConfig, slots: int, length: int) -> tuple[int, ...]:
+    """`[layers, 2, slots, kv heads, length, head size]`, with the length in whole tiles."""
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    tiles = -(-length // COLUMNS)
+    return config.num_hidden_layers, 2, slots, config.num_key_value_heads, tiles * COLUMNS, size
+
+
+@dataclass(frozen=True)
+class Span:
+    """Equally many consecutive tokens from each of several sequences."""
+
+    places: Tensor  # [sequences, 2]: the cache slot, and the position of the first token
+    length: int
+
+    @classmethod
+    def at(cls, places: Sequence[tuple[int, int]], length: int, device: torch.device) -> "Span":
+        return cls(torch.tensor(places, device=device), length)
+
+    @property
+    def positions(self) -> Tensor:
+        """`[sequences * length]`."""
+        return (self.places[:, 1:] + torch.arange(self.length, device=self.places.device)).flatten()

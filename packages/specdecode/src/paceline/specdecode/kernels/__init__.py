@@ -1,0 +1,1 @@
+"""The two operations that decoding spends its time in: matrix products and attention."""

@@ -1,0 +1,57 @@
+"""The kernels as torch operators, which a compiled layer calls and does not look into."""
+
+import torch
+from torch import Tensor
+
+from paceline.specdecode.kernels import cpu_attention, cpu_matmul, portable_attention
+from paceline.specdecode.kernels.tile import COLUMNS, LANES
+
+# Library's own methods cost a fraction of `custom_op`'s time a call, and a pass makes hundreds.
+_library = torch.library.Library("paceline", "DEF")
+_library.define("panel_matmul(Tensor x, Tensor panels) -> Tensor")
+_library.define("int8_matmul(Tensor x, Tensor weight, Tensor scale) -> Tensor")
+_library.define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor places,"
+    " float scale, int window) -> Tensor"
+)
+
+
+def _int8_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    from paceline.specdecode.kernels import triton_matmul  # Triton exists on Linux only.
+
+    return triton_matmul.matmul(x, weight, scale)
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, places: Tensor, scale: float, window: int
+) -> Tensor:
+    tiled = q.is_cpu and q.dtype == torch.float32 and q.shape[-1] % COLUMNS == 0
+    kernel = cpu_attention if tiled else portable_attention
+    return kernel.attention(q, k, v, cache, places, scale, window)  # type: ignore[no-any-return]
+
+
+_library.impl("panel_matmul", cpu_matmul.matmul, "CPU")
+_library.impl("int8_matmul", _int8_matmul, "CompositeExplicitAutograd")
+_library.impl("attention", _attention, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "paceline::panel_matmul", lambda x, panels: x.new_empty(x.shape[0], panels.shape[0] * LANES)
+)
+torch.library.register_fake(
+    "paceline::int8_matmul", lambda x, weight, scale: x.new_empty(x.shape[0], weight.shape[0])
+)
+torch.library.register_fake("paceline::attention", lambda q, *_: q.new_empty(q.shape))
+
+panel_matmul = torch.ops.paceline.panel_matmul.default
+int8_matmul = torch.ops.paceline.int8_matmul.default
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, places: Tensor, scale: float, window: int | None
+) -> Tensor:
+    """Store `k` and `v`, then attend causally over the last `window` positions, or over all.
+
+    `q`, `k` and `v` are `[tokens, heads, size]`: equally many tokens from each sequence in turn.
+    `places[sequence]` is its slot in the cache and the position of its first token here.
+    `cache` is `[2, slots, kv heads, length, size]`, and starts as zeros.
+    """
+    return torch.ops.paceline.attention.default(q, k, v, cache, places, scale, window or 2**31)

@@ -1,0 +1,11 @@
+"""One team of CPU threads for torch and the kernels."""
+
+import numba
+import torch
+
+
+def match_torch_threads() -> None:
+    """Give Numba torch's thread count. They share OpenMP, which rebuilds a team that changes size."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(threads)  # Starting Numba's threads resets OpenMP's count.
