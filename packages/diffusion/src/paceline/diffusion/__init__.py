@@ -1,0 +1,1 @@
+"""Fine-tuning for diffusion language models. This version has no public names."""

@@ -4,6 +4,7 @@ from paceline.draft.checkpoint import load_draft, save_draft
 from paceline.draft.config import Eagle3Config, default_taps
 from paceline.draft.eagle3 import Eagle3
 from paceline.draft.objective import Eagle3Objective
+from paceline.draft.priming import prime_copying
 from paceline.draft.vocabulary import frequent_tokens
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "default_taps",
     "frequent_tokens",
     "load_draft",
+    "prime_copying",
     "save_draft",
 ]

@@ -28,7 +28,9 @@ class MultiStepAttention:
             )
         ]
 
-    def __call__(self, q: Tensor, own_keys: Sequence[Tensor], own_values: Sequence[Tensor]) -> Tensor:
+    def __call__(
+        self, q: Tensor, own_keys: Sequence[Tensor], own_values: Sequence[Tensor]
+    ) -> Tensor:
         """All are `[rows, heads, size]`. The lists have one entry for each step after the first."""
         size, kv_heads = q.shape[-1], len(self.keys[0])
         q = (q * size**-0.5).unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv, rows, group, size]

@@ -22,9 +22,13 @@ _VARIANT = {
 
 
 def save_draft(
-    draft: Eagle3, folder: str | Path, target: PreTrainedConfig, speculative_tokens: int = 3
+    draft: Eagle3,
+    folder: str | Path,
+    verifier: str | Path,
+    target: PreTrainedConfig,
+    speculative_tokens: int = 3,
 ) -> None:
-    """Write `draft` in the dtype of `target`, whose `name_or_path` is recorded as the verifier."""
+    """Write `draft` in the dtype of its target. `verifier` is that target's Hub name or folder."""
     folder, config, dtype = Path(folder), draft.config, target.dtype or torch.float32
     folder.mkdir(parents=True, exist_ok=True)
     weights = {name: p.detach().to("cpu", dtype) for name, p in draft.named_parameters()}
@@ -49,7 +53,7 @@ def save_draft(
                 {"proposal_type": "greedy", "speculative_tokens": speculative_tokens}
             ],
             "verifier": {
-                "name_or_path": target.name_or_path,
+                "name_or_path": str(verifier),
                 "architectures": target.architectures,
             },
         },

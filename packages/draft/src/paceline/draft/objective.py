@@ -22,7 +22,7 @@ class Eagle3Objective:
     teacher_head: Tensor  # the draft vocabulary's rows of the target's head
     steps: int = 3
     decay: float = 0.8  # the weight of each step, against the one before
-    teacher_temperature: float = 1.0
+    teacher_temperature: float = 0.5  # Below 1, since only the draft's top token is proposed.
 
     def __call__(self, draft: Eagle3, batch: PackedBatch) -> ObjectiveResult:
         states, reached = self.unroll(draft, batch)

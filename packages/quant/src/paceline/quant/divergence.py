@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -22,7 +23,7 @@ class Divergence:
 def measure_divergence(
     original: PreTrainedModel, examples: Iterable[Example], head: Tensor | None = None
 ) -> Divergence:
-    """Compare predictions of the examples' masked tokens, over the whole vocabulary.
+    """Compare predictions of each example's masked tokens, and of the token after its end.
 
     `features["final"]` holds what the quantized model's head read at each token, so the figure is
     that of whichever engine produced it. `head` is that head's weight, if not the original's.
@@ -31,8 +32,8 @@ def measure_divergence(
     head = reference_head if head is None else head.to(reference_head)
     sums, counts, agreed = [], [], 0
     for example in examples:
-        rows = example.loss_mask[1:].nonzero()[:, 0]
-        tokens = example.input_ids[None, :-1].to(original.device)
+        rows = F.pad(example.loss_mask[1:], (0, 1), value=True).nonzero()[:, 0]
+        tokens = example.input_ids[None].to(original.device)
         reference = original.base_model(tokens, use_cache=False).last_hidden_state[0, rows].float()
         states = example.features["final"][rows].to(reference)
         kl, agrees = linear_kl(states, head, reference, reference_head)

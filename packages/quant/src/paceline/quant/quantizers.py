@@ -19,7 +19,9 @@ def quantize(model: nn.Module) -> None:
 
     for name, parameter in model.named_parameters():
         if not parameter.isfinite().all():
-            raise InputError(f"{name} holds NaN or infinity. Use a checkpoint that has not diverged.")
+            raise InputError(
+                f"{name} holds NaN or infinity. Use a checkpoint that has not diverged."
+            )
     mtq.quantize(model, mtq.INT8_WEIGHT_ONLY_CFG)
     for layer in quantized_layers(model).values():
         # A checkpoint holds scales in the model's dtype, so quantize with one that it can hold.

@@ -34,5 +34,8 @@ def compile_for_all_sizes(
     graph = make_fx(function, tracing_mode="symbolic")(*inputs)
     with torch._guards.tracing(torch._guards.TracingContext(mode)):
         return standalone_compile(
-            graph, inputs, dynamic_shapes="from_tracing_context", options={"config_patches": _OPTIONS}
+            graph,
+            inputs,
+            dynamic_shapes="from_tracing_context",
+            options={"config_patches": _OPTIONS},
         )

@@ -41,12 +41,12 @@ class Completion:
     def as_example(self, dtype: torch.dtype = torch.float32) -> Example:
         """The prompt and answer with their kept states, masked to the answer.
 
-        The last token was never run, so its states are zeros.
+        The last token is left out: it was never run, so it has no states.
         """
-        tokens = torch.tensor(self.prompt_ids + self.token_ids)
+        tokens = torch.tensor(self.prompt_ids + self.token_ids[:-1])
         features = {
-            name: torch.cat([*pieces, torch.zeros_like(pieces[0][:1])]).to(dtype)
-            for name, pieces in (("taps", self.taps), ("final", self.final))
+            "taps": torch.cat(self.taps).to(dtype),
+            "final": torch.cat(self.final).to(dtype),
         }
         return Example(tokens, torch.arange(len(tokens)) >= len(self.prompt_ids), features)
 

@@ -54,7 +54,9 @@ class EmbeddedEngine:
 
     def generate(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> list[Completion]:
         """Answer each prompt, in the order given."""
-        completions = {completion.index: completion for completion in self.stream(prompts, decoding)}
+        completions = {
+            completion.index: completion for completion in self.stream(prompts, decoding)
+        }
         return [completions[index] for index in range(len(prompts))]
 
     def stream(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> Iterator[Completion]:

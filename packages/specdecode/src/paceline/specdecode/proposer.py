@@ -24,8 +24,10 @@ class Eagle3Proposer:
         self.draft = with_kernels(draft, target.device, target.dtype)
         self.vocabulary = self.draft.vocabulary
 
-    def read(self, taps: Tensor, next_tokens: Tensor, span: Span, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Cache the rows of a target pass. `next_tokens[s, t]` follows the token of `taps[s, t]`."""
+    def read(
+        self, taps: Tensor, next_tokens: Tensor, span: Span, cache: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Cache the rows of a target pass. `next_tokens[s, t]` follows that of `taps[s, t]`."""
         hidden = self.draft.combine(taps.flatten(0, 1))
         return hidden, self._attend(next_tokens.flatten(), hidden, span, cache)
 
@@ -34,7 +36,7 @@ class Eagle3Proposer:
     ) -> Tensor:
         """Read a pass, then guess `[sequences, count]` tokens from each sequence's row `last`.
 
-        Rows after `last` hold rejected tokens. No earlier row sees them, and later ones replace them.
+        Rows after `last` hold rejected tokens. No earlier row sees them, and they get replaced.
         """
         hidden, attended = self.read(taps, next_tokens, span, cache)
         rows = torch.arange(len(last), device=last.device) * span.length + last

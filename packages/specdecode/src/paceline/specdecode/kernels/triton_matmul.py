@@ -24,7 +24,9 @@ def kernel(
     for start in range(0, DEPTH, BLOCK_DEPTH):
         k = start + tl.arange(0, BLOCK_DEPTH)
         a = tl.load(x + row * DEPTH + k[None, :], (row < rows) & (k[None, :] < DEPTH), 0)
-        b = tl.load(weight + column * DEPTH + k[:, None], (column < WIDTH) & (k[:, None] < DEPTH), 0)
+        b = tl.load(
+            weight + column * DEPTH + k[:, None], (column < WIDTH) & (k[:, None] < DEPTH), 0
+        )
         total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
     total *= tl.load(scale + column, column < WIDTH, 0)
     result = total.to(out.dtype.element_ty)

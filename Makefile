@@ -1,0 +1,47 @@
+# Every target sets up what it needs, from Python 3 with pip.
+UV_VERSION := 0.14.0
+TOOLS := .tools/uv-$(UV_VERSION)
+UV := $(TOOLS)/bin/uv
+RUN := $(UV) run --no-sync
+EXPORT := $(UV) export --quiet --all-packages --all-extras --no-emit-workspace \
+	--no-hashes --no-header --no-annotate
+
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_OUT := out/demo
+
+.PHONY: demo install install-test lint pins test test-fast test-gpu
+
+demo: install
+	$(RUN) paceline optimize $(DEMO_MODEL) --out $(DEMO_OUT) --overwrite
+	$(RUN) paceline generate $(DEMO_OUT) "Explain in a few sentences why the sky is blue."
+
+test: install-test lint
+	$(RUN) pytest -m "not gpu" --durations=8
+
+test-fast: install
+	$(RUN) pytest -m "not gpu and not slow"
+
+test-gpu: install
+	$(RUN) pytest -m gpu
+	$(RUN) python benchmarks/shapes.py --model qwen3-8b
+
+lint: install
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) lint-imports --no-cache
+	$(EXPORT) | diff pins.txt - || { echo "pins.txt is stale: run make pins"; exit 1; }
+
+pins: $(UV)
+	$(EXPORT) > pins.txt
+
+install: $(UV)
+	$(UV) sync --inexact
+
+install-test: $(UV)
+	$(UV) sync --inexact --extra vllm
+
+# Debian's Python may lack venv, and an active uv environment lacks pip.
+$(UV):
+	python3 -m pip install --quiet --target $(TOOLS) uv==$(UV_VERSION) \
+		|| { python3 -m venv $(TOOLS) && $(TOOLS)/bin/pip install --quiet uv==$(UV_VERSION); }

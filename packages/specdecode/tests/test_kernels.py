@@ -1,0 +1,121 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paceline.specdecode.kernels import cpu_attention, portable_attention
+from paceline.specdecode.kernels.cpu_matmul import matmul, to_panels
+
+DTYPES = [torch.int8, torch.bfloat16, torch.float16, torch.float32]
+
+
+@given(
+    st.integers(1, 60),
+    st.sampled_from([1, 7, 64, 3000]),
+    st.integers(1, 130),
+    st.sampled_from(DTYPES),
+)
+def test_matmul_equals_float64s_and_ignores_the_other_rows(rows, depth, width, dtype):
+    torch.manual_seed(rows)
+    x, weight = torch.randn(rows, depth), (torch.rand(width, depth) * 255 - 128).to(dtype)
+    panels = to_panels(weight)
+    out = matmul(x, panels)
+    expected = (x.double() @ weight.double().T).float()
+    torch.testing.assert_close(out[:, :width], expected, atol=1e-3 * depth**0.5, rtol=1e-5)
+    assert torch.equal(out[-1:], matmul(x[-1:], panels))
+
+
+def test_matmul_refuses_rows_that_it_would_read_past():
+    with pytest.raises(ValueError, match="rows of 8"):
+        matmul(torch.ones(1, 4), to_panels(torch.ones(32, 8)))
+
+
+@pytest.mark.parametrize("kernel", [cpu_attention, portable_attention])
+@given(
+    pasts=st.lists(st.integers(0, 70), min_size=1, max_size=3),
+    length=st.integers(1, 20),
+    window=st.sampled_from([1, 5, 33, 2**31]),
+    size=st.sampled_from([32, 96]),
+)
+def test_cached_attention_equals_sdpa_over_each_whole_sequence(kernel, pasts, length, window, size):
+    torch.manual_seed(length)
+    cache, places, new, expected = torch.zeros(2, 4, 2, 96, size), [], [], []
+    for index, past in enumerate(pasts):
+        slot, total = 3 - index, past + length
+        qkv = [3 * torch.randn(total, 6, size), *torch.randn(2, total, 2, size)]
+        # Stale keys, as rejected guesses and earlier sequences leave, must have no effect.
+        stale = [torch.cat([x[:past], torch.randn(96 - past, *x.shape[1:])]) for x in qkv]
+        kernel.attention(*stale, cache, torch.tensor([[slot, 0]]), 0.2, window)
+        places.append([slot, past])
+        new.append([x[past:] for x in qkv])
+        mask = torch.ones(total, total, dtype=torch.bool).tril().triu(1 - min(window, total))
+        heads_first = (x.transpose(0, 1) for x in qkv)
+        whole = F.scaled_dot_product_attention(*heads_first, mask, scale=0.2, enable_gqa=True)
+        expected.append(whole.transpose(0, 1)[past:])
+    q, k, v = map(torch.cat, zip(*new, strict=True))
+    out = kernel.attention(q, k, v, cache, torch.tensor(places), 0.2, window)
+    torch.testing.assert_close(out, torch.cat(expected), atol=5e-5, rtol=0)
+
+
+def test_attention_refuses_to_write_past_the_cache():
+    x, cache = torch.ones(2, 1, 32), torch.zeros(2, 1, 1, 32, 32)
+    with pytest.raises(IndexError):
+        cpu_attention.attention(x, x, x, cache, torch.tensor([[0, 31]]), 1.0, 8)
+
+
+def run_python(code, **environment):
+    subprocess.run([sys.executable, "-c", code], env=os.environ | environment, check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton exists on Linux only")
+def test_the_triton_matmul_equals_torchs_under_the_interpreter():
+    code = """
+import torch
+from paceline.specdecode.kernels.ops import int8_matmul
+torch.manual_seed(0)
+for rows, depth, width in (1, 200, 45), (70, 64, 130):
+    x, scale = torch.randn(rows, depth), torch.rand(width) / 100
+    weight = torch.randint(-128, 128, (width, depth), dtype=torch.int8)
+    expected = x @ weight.float().T * scale
+    torch.testing.assert_close(int8_matmul(x, weight, scale), expected, atol=1e-4, rtol=1e-4)
+"""
+    run_python(code, TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton exists on Linux only")
+def test_the_triton_matmul_compiles_for_an_h100():
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from paceline.specdecode.kernels.triton_matmul import kernel
+
+    types = {"x": "*bf16", "weight": "*i8", "scale": "*fp32", "out": "*bf16", "rows": "i32"}
+    sizes = dict(zip(kernel.arg_names[5:], (6144, 4096, 16, 32, 128), strict=True))
+    source = triton.compiler.ASTSource(kernel, types | dict.fromkeys(sizes, "constexpr"), sizes)
+    assert "mma" in triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="x86 instruction sets")
+@pytest.mark.parametrize(
+    ("cpu", "features", "register"),
+    [("haswell", "+avx2,+fma", "ymm"), ("icelake-server", "+avx512f", "zmm")],
+)
+def test_the_tile_lowers_to_full_width_fused_multiply_adds(tmp_path, cpu, features, register):
+    code = f"""
+import re
+from numba import float32, int8, int64, types
+from paceline.specdecode.kernels.tile import multiply
+rows = types.Tuple([float32[::1], int64, int64])
+signature = rows, types.Tuple([int8[::1], int64, int64, int64]), rows, int64, int64
+multiply.compile(signature)
+code = multiply.inspect_asm(signature)
+assert re.search("vpmovsxbd.*%{register}", code) and re.search("vfmadd.*%{register}", code)
+"""
+    run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))

@@ -1,0 +1,5 @@
+"""The `paceline` command."""
+
+from paceline.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,85 @@
+"""The prompts of a run: the user's or the model's own, with some held out."""
+
+import json
+import random
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from paceline.pipelines.budget import Costs
+from paceline.pipelines.progress import Progress
+from paceline.pipelines.source import Source
+from paceline.seqpack import InputError, Prompt, read_prompts
+from paceline.specdecode import Decoding, EmbeddedEngine
+
+_LONGEST = 2048  # tokens. Every slot of the cache is as long as the longest prompt.
+_MOST_HELD_OUT = 32
+_WRITTEN_TOKENS = 64
+_FEWEST_WRITTEN, _MOST_WRITTEN = 8, 20_000
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Token ids. No prompt comes twice, so none is both trained on and held out."""
+
+    train: list[list[int]]
+    held_out: list[list[int]]
+    too_long: int  # how many were left out
+
+
+def load_prompts(data: str | Path, source: Source, most: int) -> Prompts:
+    """Read `data`, and keep a random `most` of its prompts."""
+    prompts = list({json.dumps([p.messages, p.tools]): p for p in read_prompts(data)}.values())
+    random.Random(0).shuffle(prompts)
+    return _hold_out(prompts[:most], source, str(data))
+
+
+def write_prompts(
+    engine: EmbeddedEngine, source: Source, seconds: float, costs: Costs, progress: Progress
+) -> Prompts:
+    """Have the model continue an empty user turn, which gives a request (arXiv 2406.08464)."""
+    tokenizer, started = source.tokenizer, time.monotonic()
+    expected = int(seconds / costs.batched_token / _WRITTEN_TOKENS)
+    batch_size = min(max(expected // 4, _FEWEST_WRITTEN), 32)
+    decoding = Decoding(_WRITTEN_TOKENS, temperature=1.0, batch_size=batch_size, seed=0)
+    special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+    special |= engine.stop_tokens
+    texts, finished = [], 0
+    for completion in engine.stream([_user_turn_opening(tokenizer)] * _MOST_WRITTEN, decoding):
+        if not completion.done:
+            continue
+        finished += 1
+        ids = list(takewhile(lambda token: token not in special, completion.token_ids))
+        if text := str(tokenizer.decode(ids)).strip():
+            texts.append(text)
+        done = (time.monotonic() - started) / seconds
+        progress("Writing prompts", min(done, 1), f"{len(texts):,} prompts")
+        if done >= 1 and finished >= _FEWEST_WRITTEN:
+            break
+    return _hold_out(map(Prompt.from_text, texts), source, "What the model wrote")
+
+
+def _user_turn_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    marker = "PACELINE-USER-TEXT"
+    text = tokenizer.apply_chat_template(Prompt.from_text(marker).messages, tokenize=False)
+    opening = tokenizer.encode(str(text).partition(marker)[0], add_special_tokens=False)
+    if not opening:
+        raise InputError("The chat template does not open a user's turn. Give prompts with --data.")
+    return list(opening)
+
+
+def _hold_out(prompts: Iterable[Prompt], source: Source, origin: str) -> Prompts:
+    longest = min(_LONGEST, source.config.max_position_embeddings * 3 // 4)
+    distinct = dict.fromkeys(tuple(prompt.encode(source.tokenizer)) for prompt in prompts)
+    usable = [list(tokens) for tokens in distinct if len(tokens) <= longest]
+    if len(usable) < 2:
+        raise InputError(
+            f"{origin} has {len(usable)} of the 2 different prompts, of up to {longest} tokens, "
+            "that it takes to train and to test. Give --data a file with hundreds."
+        )
+    held = min(max(len(usable) // 10, 1), _MOST_HELD_OUT)
+    return Prompts(usable[held:], usable[:held], len(distinct) - len(usable))

@@ -1,0 +1,85 @@
+"""The user's model: finding it, and refusing early what cannot be optimized."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from paceline.seqpack import InputError
+from paceline.specdecode import check_supported
+
+_WEIGHTS = "model*.safetensors"
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a Hub name, or an absolute path
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+
+    @classmethod
+    def open(cls, model: str | Path) -> "Source":
+        """Read a model's config and tokenizer, but not its weights."""
+        local = Path(model).exists()
+        name = str(Path(model).resolve() if local else model)
+        if local and not Path(name, "config.json").is_file():
+            raise InputError(
+                f"{model} has no config.json. Name a transformers checkpoint's folder."
+            )
+        try:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            if local:
+                raise InputError(f"Cannot read the model in {model}: {_reason(error)}") from error
+            raise InputError(
+                f"{model} is neither a folder nor a Hugging Face model that can be read from here. "
+                f"Check the name, and run `hf auth login` if it is gated. ({_reason(error)})"
+            ) from error
+        check_supported(config)
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"{model} is already quantized. Name the model that it was made from.")
+        if not tokenizer.chat_template:
+            raise InputError(f"{model} has no chat template. Name an instruction-tuned model.")
+        return cls(name, config, tokenizer)
+
+    @property
+    def parameters(self) -> int:
+        with torch.device("meta"):
+            return int(AutoModelForCausalLM.from_config(self.config).num_parameters())
+
+    def download(self) -> None:
+        folder = self.name
+        if not Path(folder).exists():
+            try:
+                folder = snapshot_download(self.name, allow_patterns=["*.json", _WEIGHTS])
+            except OSError as error:
+                raise InputError(f"Cannot download {self.name}: {_reason(error)}") from error
+        if not any(Path(folder).glob(_WEIGHTS)):
+            raise InputError(f"{self.name} has no safetensors weights. Pickles are never loaded.")
+
+    def load(self) -> PreTrainedModel:
+        """The model on the CPU, in its stored dtype."""
+        try:
+            model, info = AutoModelForCausalLM.from_pretrained(
+                self.name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"Cannot read the weights of {self.name}: {_reason(error)}") from error
+        if missing := sorted(info["missing_keys"]):  # transformers fills them in at random.
+            raise InputError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}.")
+        return model.requires_grad_(False)

@@ -1,0 +1,14 @@
+"""What a run measured, as data and as a page."""
+
+from paceline.report.page import write_report
+from paceline.report.results import Measurement, Report, Speculation, Stage, Training, stage_gains
+
+__all__ = [
+    "Measurement",
+    "Report",
+    "Speculation",
+    "Stage",
+    "Training",
+    "stage_gains",
+    "write_report",
+]

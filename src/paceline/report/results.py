@@ -1,0 +1,115 @@
+"""The figures of a run. Field names are the keys of its JSON."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    tokens_per_second: float
+    speedup: float  # over the first stage
+    gain: float  # over the stage before
+    share_of_gain: float
+    prompts: int
+
+
+def stage_gains(speeds: Mapping[str, tuple[float, int]]) -> list[Stage]:
+    """Compare each stage's `(tokens/s, prompts timed)` with the one before it.
+
+    Gains multiply, so a stage's share is that of its logarithm. One that loses speed has none.
+    """
+    rates = [rate for rate, _ in speeds.values()]
+    gains = [rate / before for rate, before in zip(rates, rates[:1] + rates, strict=False)]
+    logs = [max(math.log(gain), 0.0) for gain in gains]
+    return [
+        Stage(name, rate, rate / rates[0], gain, log / (sum(logs) or 1), prompts)
+        for (name, (rate, prompts)), gain, log in zip(speeds.items(), gains, logs, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Speculation:
+    speculative_tokens: int
+    tokens_per_second: float
+    acceptance_length: float
+    acceptance_by_position: list[float]
+    prompts: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tokens_per_second: float
+    speedup: float
+    acceptance_length: float
+    speculative_tokens: int
+    kl: float
+    top1_agreement: float
+    kl_tokens: int
+    kl_by_prompt: list[float]
+    stages: list[Stage]
+    speculation: list[Speculation]
+    device: str
+    baseline_dtype: str
+    compiled: bool
+    batch_size: int
+    max_new_tokens: int
+    temperature: float
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def table(self) -> list[list[str]]:
+        """The stages as text, under a row of headings."""
+        guesses = self.speculative_tokens
+        labels = {
+            "original": f"Original: transformers, {self.baseline_dtype}",
+            "engine": "+ embedded engine" + ("" if self.compiled else ", uncompiled"),
+            "quantized": "+ INT8 weights",
+            "draft": f"+ draft, {guesses} ahead" if guesses else "+ draft, not used",
+        }
+        rows = [["Stage", "Tokens/s", "Speedup", "Own gain", "Share"]]
+        for index, s in enumerate(self.stages):
+            gain = [f"{s.gain:.2f}x", f"{s.share_of_gain:.0%}"] if index else ["", ""]
+            rows.append([labels[s.name], f"{s.tokens_per_second:.1f}", f"{s.speedup:.2f}x", *gain])
+        return rows
+
+    @property
+    def conditions(self) -> str:
+        sampling = f"temperature {self.temperature:g}" if self.temperature else "greedy"
+        return (
+            f"{self.device}. Batch {self.batch_size}, {sampling}, "
+            f"up to {self.max_new_tokens} new tokens"
+        )
+
+
+@dataclass(frozen=True)
+class Training:
+    answers: int
+    answer_tokens: int
+    trained_tokens: int
+    draft_vocab_size: int
+    losses: list[float]  # one a step
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    data: str | None
+    format: str
+    serve_command: str
+    budget_seconds: float
+    seconds: float
+    held_out_prompts: int
+    too_long_prompts: int
+    training: Training
+    measurement: Measurement
+
+    def as_dict(self) -> dict[str, Any]:
+        """With the measurement's keys at the top, where `bench` has them."""
+        fields = asdict(self)
+        measurement: dict[str, Any] = fields.pop("measurement")
+        return measurement | fields

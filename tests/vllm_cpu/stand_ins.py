@@ -1,0 +1,87 @@
+"""Plain torch in place of the CPU kernels that vLLM's CUDA wheel lacks.
+
+Config parsing, weight loading, the model classes, scheduling, drafting, verification and the
+metrics stay vLLM's own. So this shows that formats and maths agree, and nothing about speed.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from vllm import _cpu_ops, _custom_ops
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    unpack_quantized_values_into_int32,
+)
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.platforms import PlatformEnum
+from vllm.scalar_type import scalar_types
+
+
+class Int8Weights(linear.MPLinearKernel):
+    """Dequantizes the tensors that vLLM's loader filled, with vLLM's own unpacking."""
+
+    @classmethod
+    def get_min_capability(cls):
+        return -1
+
+    @classmethod
+    def can_implement(cls, c):
+        by_channel = c.group_size == -1 and not c.zero_points
+        return by_channel and c.weight_type == scalar_types.uint8b128, "INT8 by channel only"
+
+    def process_weights_after_loading(self, layer):
+        packed, scale, _ = self._get_weight_params(layer)
+        kind = self.config.weight_type
+        levels = unpack_quantized_values_into_int32(packed.data, kind, packed_dim=1) - kind.bias
+        self.dense = levels * scale.data
+
+    def apply_weights(self, layer, x, bias=None):
+        return F.linear(x, self.dense, bias)
+
+
+def write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
+    """A cache is `[block, head, place in block, size]`. A negative slot marks padding."""
+    for row, slot in enumerate(slot_mapping[: len(key)].tolist()):
+        if slot >= 0:
+            block, place = divmod(slot, key_cache.shape[2])
+            key_cache[block, :, place] = key[row]
+            value_cache[block, :, place] = value[row]
+
+
+def paged_attention(*, query, output, block_table, seq_lens, query_start_loc, scale, **options):
+    assert options["causal"]
+    assert not options["softcap"]
+    window, page = options["sliding_window"], options["key_cache"].shape[2]
+    for request, (first, stop) in enumerate(pairwise(query_start_loc.tolist())):
+        length = int(seq_lens[request])
+        pages = block_table[request, : -(-length // page)]
+        keys, values = (
+            options[name][pages].transpose(0, 1).flatten(1, 2)[:, :length]
+            for name in ("key_cache", "value_cache")
+        )
+        past = length - (stop - first)
+        mask = torch.ones(stop - first, length, dtype=torch.bool).tril(past)
+        if window > 0:
+            mask = mask.triu(past - window + 1)
+        output[first:stop] = F.scaled_dot_product_attention(
+            query[first:stop].transpose(0, 1), keys, values, mask, scale=scale, enable_gqa=True
+        ).transpose(0, 1)
+
+
+def rotate_in_place(positions, query, key, head_size, table, is_neox):
+    width = table.shape[-1]
+    q, k = RotaryEmbedding.forward_static(positions, query, key, head_size, width, table, is_neox)
+    query.copy_(q)
+    key.copy_(k)
+
+
+def install():
+    linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [Int8Weights]
+    _cpu_ops.cpu_attn_reshape_and_cache = write_cache
+    _cpu_ops.cpu_attention_with_kv_cache = paged_attention
+    _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    _custom_ops.rotary_embedding = rotate_in_place
+    _custom_ops.rms_norm = lambda out, x, w, eps: out.copy_(F.rms_norm(x, w.shape, w, eps))
+    torch.ops._C.init_cpu_memory_env = lambda _: None
+    torch.cpu._is_amx_tile_supported = lambda: False  # AMX has kernels of its own.
