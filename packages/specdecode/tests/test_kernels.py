@@ -119,3 +119,16 @@ code = multiply.inspect_asm(signature)
 assert re.search("vpmovsxbd.*%{register}", code) and re.search("vfmadd.*%{register}", code)
 """
     run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Numba shares torch's OpenMP on Linux")
+def test_starting_the_kernels_leaves_torchs_openmp_settings_alone():
+    code = """
+import ctypes, numba, torch
+from paceline.specdecode.kernels.threads import match_torch_threads
+torch.set_num_threads(1)
+match_torch_threads()
+assert (torch.get_num_threads(), numba.get_num_threads()) == (1, 1)
+assert not ctypes.CDLL("libgomp.so.1").omp_get_nested()
+"""
+    run_python(code)

@@ -16,10 +16,11 @@ from paceline.specdecode import compute_dtype
 # Seconds on two cores with nothing cached, rounded up.
 _FIRST_USE = 25  # importing ModelOpt, and building the CPU kernels
 _FIRST_COMPILE, _LATER_COMPILE = 25, 12
-_REPORT = 6  # drawing it, and leaving Python
+_REPORT = 8  # drawing it, and leaving Python
 
 _FEWEST_TOKENS = 4000  # A draft learns nothing from fewer.
-_MEASURING_SHARE = 0.12
+_MEASURING_SHARE = 0.1
+_MARGIN = 0.01  # of the budget
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,14 @@ class Allotment:
     reloading: float
 
     @property
+    def deadline(self) -> float:
+        """When measuring must end, on `time.monotonic`'s clock."""
+        return self.budget.started + self.budget.seconds * (1 - _MARGIN) - _REPORT
+
+    @property
     def for_measuring(self) -> float:
         """What is left now, if only measuring and the report remain."""
-        return self.budget.seconds - self.budget.spent - self.reloading - _REPORT
+        return max(self.deadline - time.monotonic() - self.reloading, 1.0)
 
     @property
     def for_learning(self) -> float:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from paceline.pipelines.budget import Costs
+from paceline.pipelines.budget import Allotment
 from paceline.pipelines.machine import describe
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress
@@ -31,19 +31,21 @@ class Trial:
     lengths: Sequence[int]  # speculation lengths to choose from, where 0 is no draft
     device: torch.device
     compiled: bool
-    seconds: float = math.inf
+    seconds: float = math.inf  # for the measurements, loading aside
+    deadline: float = math.inf  # on `time.monotonic`'s clock
     kl_prompts: int = _KL_PROMPTS
 
-    def within(self, seconds: float, costs: Costs) -> "Trial":
-        """The same trial, with answers short enough for a couple of rounds in `seconds`."""
-        seconds = max(seconds, 1.0)
+    def within(self, allotment: Allotment) -> "Trial":
+        """The same trial, with answers short enough for a couple of rounds in the time left."""
+        seconds, costs = allotment.for_measuring, allotment.costs
         new_tokens = int(min(max(seconds / costs.lone_token / 6, 8), self.decoding.max_new_tokens))
         kl_prompt = 2 * costs.batched_token * (max(map(len, self.prompts)) + new_tokens)
         return replace(
             self,
             decoding=replace(self.decoding, max_new_tokens=new_tokens),
             seconds=seconds,
-            kl_prompts=int(min(max(0.2 * seconds / kl_prompt, 1), _KL_PROMPTS)),
+            deadline=allotment.deadline,
+            kl_prompts=int(min(max(0.15 * seconds / kl_prompt, 1), _KL_PROMPTS)),
         )
 
 
@@ -51,31 +53,29 @@ def measure(source: Source, optimized: Optimized, trial: Trial, progress: Progre
     """Load everything from disk, one model at a time, so that the device holds only one."""
     progress("Loading the target and draft")
     engine = optimized.load_engine(trial.device, draft=any(trial.lengths), compiled=trial.compiled)
-    started, stop_tokens = time.monotonic(), engine.stop_tokens
+    stop_tokens = engine.stop_tokens
     by_length = {n: Contender.on(engine, trial.decoding, n) for n in sorted({0, *trial.lengths})}
-    race([*by_length.values()], trial.prompts, trial.seconds / 2, "Timing the target", progress)
+    race([*by_length.values()], trial.prompts, trial.seconds * 0.6, "Timing the target", progress)
     progress("Answering for the KL")
     answers = _answers_with_states(engine, trial)
     speculation = [_speculation(length, contender) for length, contender in by_length.items()]
-    left = trial.seconds - (time.monotonic() - started)
     del engine, by_length
     gc.collect()
 
     progress("Loading the original")
     original, dtype = source.load(), compute_dtype(trial.device)
-    original.to(trial.device)  # type: ignore[arg-type]
+    original.to(trial.device)
     engine = EmbeddedEngine(
         original, device=trial.device, stop_tokens=stop_tokens, compiled=trial.compiled
     )
     for parameter in original.parameters():  # Not the buffers: rotary frequencies stay float32.
         parameter.data = parameter.data.to(dtype)
     progress("Measuring the KL")
-    started = time.monotonic()
     divergence = measure_divergence(original, answers)
-    left -= time.monotonic() - started
     baseline = Contender(transformers_generate(original, stop_tokens), trial.decoding)
     unquantized = Contender.on(engine, trial.decoding)
-    race([baseline, unquantized], trial.prompts, max(left, 0.1), "Timing the original", progress)
+    left = max(trial.deadline - time.monotonic(), 0.1)
+    race([baseline, unquantized], trial.prompts, left, "Timing the original", progress)
 
     eligible = [s for s in speculation if s.speculative_tokens in trial.lengths]
     best = max(eligible, key=lambda s: s.tokens_per_second)

@@ -57,7 +57,7 @@ def optimize(
         gc.collect()
 
         trial = Trial(prompts.held_out, Decoding(128), _SPECULATION_LENGTHS, device, time.compiled)
-        measured = measure(source, result, trial.within(time.for_measuring, time.costs), progress)
+        measured = measure(source, result, trial.within(time), progress)
         result = replace(result, speculative_tokens=measured.speculative_tokens)
         guesses = max(result.speculative_tokens, 1)
         save_draft(load_draft(result.draft), result.draft, verifier, source.config, guesses)

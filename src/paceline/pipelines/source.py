@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -75,11 +76,12 @@ class Source:
     def load(self) -> PreTrainedModel:
         """The model on the CPU, in its stored dtype."""
         try:
-            model, info = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
             )
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot read the weights of {self.name}: {_reason(error)}") from error
+        model, info = loaded
         if missing := sorted(info["missing_keys"]):  # transformers fills them in at random.
             raise InputError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}.")
         return model.requires_grad_(False)

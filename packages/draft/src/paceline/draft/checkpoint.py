@@ -29,7 +29,8 @@ def save_draft(
     speculative_tokens: int = 3,
 ) -> None:
     """Write `draft` in the dtype of its target. `verifier` is that target's Hub name or folder."""
-    folder, config, dtype = Path(folder), draft.config, target.dtype or torch.float32
+    folder, config = Path(folder), draft.config
+    dtype = getattr(torch, str(target.dtype or "float32").removeprefix("torch."))
     folder.mkdir(parents=True, exist_ok=True)
     weights = {name: p.detach().to("cpu", dtype) for name, p in draft.named_parameters()}
     if config.draft_vocab_size < config.layer.vocab_size:  # vLLM has no map for a full vocabulary.

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from typing import Any
 
 from transformers import LlamaConfig, PreTrainedConfig
 
@@ -31,13 +32,13 @@ def default_taps(num_layers: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Eagle3Config:
-    layer: LlamaConfig  # the one decoder layer, which is Llama's whatever the target is
+    layer: PreTrainedConfig  # the one decoder layer, which is Llama's whatever the target is
     taps: tuple[int, ...]  # indices into transformers' `hidden_states`
     draft_vocab_size: int
 
     @classmethod
     def for_target(cls, target: PreTrainedConfig, draft_vocab_size: int) -> "Eagle3Config":
         """Take the widths and rotary settings of `target`."""
-        fields = {name: copy.deepcopy(getattr(target, name, None)) for name in LAYER_FIELDS}
+        fields: Any = {name: copy.deepcopy(getattr(target, name, None)) for name in LAYER_FIELDS}
         layer = LlamaConfig(num_hidden_layers=1, **fields)
         return cls(layer, default_taps(target.num_hidden_layers), draft_vocab_size)

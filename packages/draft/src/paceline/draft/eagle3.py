@@ -6,18 +6,18 @@ row, and an engine over its cache. Module names are those of the checkpoint.
 
 import torch
 from torch import Tensor, nn
-from transformers import LlamaConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding, rotate_half
 
 from paceline.draft.config import Eagle3Config
 
 
-def _norm(config: LlamaConfig) -> nn.RMSNorm:
+def _norm(config: PreTrainedConfig) -> nn.RMSNorm:
     return nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
 class _Projections(nn.Module):
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         width, size = config.hidden_size, config.head_dim
         self.q_proj = nn.Linear(2 * width, config.num_attention_heads * size, bias=False)
@@ -27,7 +27,7 @@ class _Projections(nn.Module):
 
 
 class _Layer(nn.Module):
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.input_layernorm, self.hidden_norm = _norm(config), _norm(config)
         self.self_attn = _Projections(config)
@@ -49,7 +49,7 @@ class Eagle3(nn.Module):
         self.layers = nn.ModuleList([_Layer(config.layer)])
         self.norm = _norm(config.layer)
         self.lm_head = nn.Linear(width, config.draft_vocab_size, bias=False)
-        self.rotary = LlamaRotaryEmbedding(config.layer)
+        self.rotary = LlamaRotaryEmbedding(config.layer)  # type: ignore[arg-type]
         # Offsets: target id = draft id + d2t[draft id].
         self.d2t = nn.Buffer(torch.zeros(config.draft_vocab_size, dtype=torch.long))
 

@@ -1,5 +1,7 @@
 """Putting ModelOpt's quantizers on a model."""
 
+import io
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -22,7 +24,8 @@ def quantize(model: nn.Module) -> None:
             raise InputError(
                 f"{name} holds NaN or infinity. Use a checkpoint that has not diverged."
             )
-    mtq.quantize(model, mtq.INT8_WEIGHT_ONLY_CFG)
+    with redirect_stdout(io.StringIO()):  # ModelOpt prints a count of its quantizers.
+        mtq.quantize(model, mtq.INT8_WEIGHT_ONLY_CFG)
     for layer in quantized_layers(model).values():
         # A checkpoint holds scales in the model's dtype, so quantize with one that it can hold.
         quantizer, dtype = layer.weight_quantizer, layer.weight.dtype

@@ -30,7 +30,7 @@ def compile_for_all_sizes(
         context: Any = StatelessSymbolicContext(dynamic_sizes=sizes)
         return mode.from_tensor(tensor.clone(), symbolic_context=context)
 
-    inputs = [symbolic(tensor, dims) for tensor, dims in zip(examples, free, strict=True)]
+    inputs: Any = [symbolic(tensor, dims) for tensor, dims in zip(examples, free, strict=True)]
     graph = make_fx(function, tracing_mode="symbolic")(*inputs)
     with torch._guards.tracing(torch._guards.TracingContext(mode)):
         return standalone_compile(

@@ -87,7 +87,10 @@ class Target:
         self.config, self.device, self.dtype = model.config, device, dtype
         self.body: Any = model.base_model
         self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
-        self.body.layers = nn.ModuleList(_Layer(m, i) for i, m in enumerate(self.body.layers))
+        self.layers = [
+            _Layer(m, i) for i, m in enumerate(self.body.get_submodule("layers").children())
+        ]
+        self.body.layers = nn.ModuleList(self.layers)
         if compiled:
             self._compile()
 
@@ -118,9 +121,9 @@ class Target:
         cache = hidden.new_zeros(cache_shape(self.config, slots=5, length=1)[1:])
         inputs, free = [hidden, *rotation, cache, span.places], [(1,), (1,), (1,), (1, 3), (0,)]
 
-        kinds = getattr(self.config, "layer_types", None) or [""] * len(self.body.layers)
+        kinds = getattr(self.config, "layer_types", None) or [""] * len(self.layers)
         compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
-        for layer, kind in zip(self.body.layers, kinds, strict=True):
+        for layer, kind in zip(self.layers, kinds, strict=True):
             key = kind, *((weight.shape, weight.dtype) for weight in layer.weights)
             if key not in compiled:
                 compiled[key] = compile_for_all_sizes(

@@ -27,7 +27,7 @@ def _attention(
 ) -> Tensor:
     tiled = q.is_cpu and q.dtype == torch.float32 and q.shape[-1] % COLUMNS == 0
     kernel = cpu_attention if tiled else portable_attention
-    return kernel.attention(q, k, v, cache, places, scale, window)  # type: ignore[no-any-return]
+    return kernel.attention(q, k, v, cache, places, scale, window)
 
 
 _library.impl("panel_matmul", cpu_matmul.matmul, "CPU")
