@@ -1,0 +1,75 @@
+"""Decoding and draft training at a real model's shapes, from random weights, with no download.
+
+python benchmarks/shapes.py --model qwen3-8b
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from paceline.draft import default_taps
+from paceline.pipelines.drafting import train_draft
+from paceline.pipelines.machine import default_device, describe
+from paceline.pipelines.progress import silent
+from paceline.pipelines.timing import Contender, race, transformers_generate
+from paceline.quant import load_quantized, quantize, save_quantized
+from paceline.specdecode import Decoding, EmbeddedEngine, compute_dtype
+
+SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+MODELS = {
+    "smollm2-135m": ("llama", (49152, 576, 1536, 30, 9, 3)),
+    "qwen3-8b": ("qwen3", (151936, 4096, 12288, 36, 32, 8)),
+}
+
+
+def run(name: str, batch_size: int, new_tokens: int) -> dict[str, Any]:
+    device, (family, sizes) = default_device(), MODELS[name]
+    config = AutoConfig.for_model(family, **dict(zip(SIZES, sizes, strict=True)))
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=compute_dtype(device)).eval()
+    prompts = torch.randint(config.vocab_size, (batch_size, 96)).tolist()
+
+    def speed(contender: Contender) -> float:
+        race([contender], prompts[: contender.decoding.batch_size], 1, "", silent)
+        return round(contender.tokens_per_second, 1)
+
+    decodings = {f"batch {n}": Decoding(new_tokens, batch_size=n) for n in (1, batch_size)}
+    baseline = transformers_generate(model, stop_tokens=())
+    speeds = {f"transformers, {k}": speed(Contender(baseline, d)) for k, d in decodings.items()}
+
+    quantize(model)
+    with tempfile.TemporaryDirectory() as folder:
+        save_quantized(model, folder)
+        target = load_quantized(folder)
+    engine = EmbeddedEngine(target, device=device, stop_tokens=())
+    speeds |= {f"INT8 engine, {k}": speed(Contender.on(engine, d)) for k, d in decodings.items()}
+
+    taps = default_taps(config.num_hidden_layers)
+    answered = engine.generate(prompts, Decoding(new_tokens, 1.0, 0, batch_size, 0, taps))
+    answers = [completion.as_example(torch.bfloat16) for completion in answered]
+    started = time.perf_counter()
+    _, training = train_draft(target, answers, prompts, 20, device, silent)
+    speeds["draft training"] = round(training.trained_tokens / (time.perf_counter() - started), 1)
+    return {"model": name, "device": describe(device), "tokens_per_second": speeds}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, required=True)
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--max-new-tokens", type=int, default=64)
+    given = parser.parse_args()
+    print(json.dumps(run(given.model, given.batch_size, given.max_new_tokens), indent=2))

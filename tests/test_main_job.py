@@ -1,0 +1,89 @@
+"""The whole job, checked against transformers and vLLM."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from paceline.pipelines.output import Optimized
+from paceline.seqpack import Prompt
+from paceline.specdecode import Acceptance, Decoding
+
+pytestmark = pytest.mark.slow
+
+UNSEEN = [*tiny.questions(4, seed=1), "Why is the sky blue?", "Write a haiku about rain."]
+NEW_TOKENS, GUESSES = 40, 3
+
+
+@pytest.fixture(scope="session")
+def answers(optimized):
+    result = Optimized.open(optimized)
+    tokenizer = result.load_tokenizer()
+    prompts = [Prompt.from_text(text).encode(tokenizer) for text in UNSEEN]
+    engine = result.load_engine(torch.device("cpu"), draft=True, compiled=True)
+    drafted = engine.generate(prompts, Decoding(NEW_TOKENS, speculative_tokens=GUESSES))
+    return drafted, engine.generate(prompts, Decoding(NEW_TOKENS))
+
+
+def test_the_report_holds_a_close_target_a_draft_that_learned_and_the_fastest_length(optimized):
+    report = json.loads((optimized / "report.json").read_text())
+    names = {"target", "draft", "paceline.json", "report.json", "report.html"}
+    assert {path.name for path in optimized.iterdir()} == names
+    assert 0 < report["kl"] < 0.02
+    assert report["training"]["losses"][-1] < report["training"]["losses"][0]
+    fastest = max(report["speculation"], key=lambda s: s["tokens_per_second"])
+    assert Optimized.open(optimized).speculative_tokens == fastest["speculative_tokens"]
+    assert shlex.split(report["serve_command"])[:3] == ["vllm", "serve", str(optimized / "target")]
+
+
+def test_greedy_output_is_the_same_with_the_draft(answers):
+    drafted, plain = answers
+    assert [c.token_ids for c in drafted] == [c.token_ids for c in plain]
+    assert Acceptance.of(drafted, GUESSES).length > 1.1
+
+
+def test_transformers_loads_the_target_and_chooses_the_same_tokens(optimized, answers):
+    model = AutoModelForCausalLM.from_pretrained(optimized / "target", dtype=torch.float32)
+    for answer in answers[0]:
+        tokens = torch.tensor([answer.prompt_ids + answer.token_ids[:-1]])
+        choices = model(tokens).logits[0, len(answer.prompt_ids) - 1 :].argmax(-1)
+        assert choices.tolist() == answer.token_ids
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="vLLM exists on Linux only")
+def test_vllm_loads_both_and_accepts_the_same_guesses(optimized, answers, tmp_path):
+    served = Optimized(optimized, "", GUESSES)
+    _, _, target, _, speculative_config = shlex.split(served.serve_command)
+    request = {
+        "model": target,
+        "speculative_config": json.loads(speculative_config),
+        "prompts": [answer.prompt_ids for answer in answers[0]],
+        "max_tokens": NEW_TOKENS,
+    }
+    files = [tmp_path / "request.json", tmp_path / "result.json"]
+    files[0].write_text(json.dumps(request))
+    script = Path(__file__).parent / "vllm_cpu" / "decode.py"
+    subprocess.run([sys.executable, script, *files], check=True, timeout=900)
+
+    theirs, ours = json.loads(files[1].read_text()), Acceptance.of(answers[0], GUESSES)
+    print(ours, theirs["passes"], theirs["accepted_by_position"])
+    assert theirs["token_ids"] == [answer.token_ids for answer in answers[0]]
+    assert theirs["passes"] == pytest.approx(ours.passes, rel=0.05)
+    assert theirs["accepted_by_position"] == pytest.approx(ours.accepted_by_position, rel=0.05)
+
+
+def test_bench_reports_every_stage(optimized, command, tmp_path):
+    data = tiny.write_questions(tmp_path / "test.jsonl", 5, seed=2)
+    options = ["--limit", 3, "--max-new-tokens", 8, "--batch-size", 2]
+    [result] = command("bench", optimized, "--data", data, *options)
+    stages = result["stages"]
+    assert [s["name"] for s in stages] == ["original", "engine", "quantized", "draft"]
+    assert {s["prompts"] for s in stages} == {3}
+    assert result["speedup"] == result["tokens_per_second"] / stages[0]["tokens_per_second"]
+    assert 1 <= result["acceptance_length"] <= 1 + result["speculative_tokens"]

@@ -1,0 +1,77 @@
+import json
+import math
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+import tiny
+import torch
+
+from paceline.pipelines.answering import answer
+from paceline.pipelines.budget import Costs
+from paceline.pipelines.progress import silent
+from paceline.pipelines.prompts import load_prompts
+from paceline.pipelines.source import Source
+from paceline.pipelines.timing import transformers_generate
+from paceline.report import Measurement, Report, Speculation, Training, stage_gains, write_report
+from paceline.specdecode import Decoding, EmbeddedEngine
+
+
+def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_path):
+    rows = [{field: text} for text in tiny.questions(40) for field in ("question", "prompt")]
+    data = tmp_path / "prompts.json"
+    data.write_text(json.dumps([*rows, {"prompt": "long " * 200}]))
+    prompts = load_prompts(data, Source("tiny", tiny.config(), tiny.tokenizer()), most=1000)
+    assert (len(prompts.train), len(prompts.held_out), prompts.too_long) == (36, 4, 1)
+    assert not any(prompt in prompts.train for prompt in prompts.held_out)
+
+
+def test_with_time_to_spare_prompts_are_answered_again_by_sampling():
+    engine = EmbeddedEngine(tiny.model(max_position_embeddings=24), stop_tokens=(), compiled=False)
+    prompts = tiny.token_prompts(4)
+    examples = answer(engine, prompts, 1e6, Costs(1, 1, 1), silent)
+    [greedy] = engine.generate(prompts, Decoding())
+    assert examples[0].input_ids[4:].tolist() == greedy.token_ids[:-1]
+    assert len({tuple(example.input_ids.tolist()) for example in examples}) == 4
+
+
+def test_the_baseline_writes_and_counts_the_same_tokens_as_the_engine():
+    model, prompts, decoding = tiny.model(), tiny.token_prompts(3, 20, 9), Decoding(30, batch_size=3)
+    model.generation_config.repetition_penalty = 5.0
+    stop_tokens = set(range(0, 256, 12))
+    engine = EmbeddedEngine(model, stop_tokens=stop_tokens, compiled=False)
+    expected = [c.token_ids for c in engine.generate(prompts, decoding)]
+    baseline = transformers_generate(model, stop_tokens)(prompts, decoding)
+    assert [c.token_ids for c in baseline] == expected
+    assert len(set(map(len, expected))) > 1
+
+
+def test_shares_of_the_gain_add_up_and_a_stage_that_loses_has_none():
+    stages = stage_gains({"a": (10, 1), "b": (40, 1), "c": (30, 1), "d": (60, 1)})
+    assert [s.speedup for s in stages] == [1, 4, 3, 6]
+    assert [s.share_of_gain for s in stages] == pytest.approx([0, 2 / 3, 0, 1 / 3])
+
+
+def test_the_page_is_self_contained_and_keeps_users_text_as_text(tmp_path):
+    hostile = '<script src="x">&'
+    speeds = dict.fromkeys(["original", "engine", "quantized", "draft"], (10.0, 1))
+    tried = [Speculation(0, 10.0, 1.0, [], 1), Speculation(1, 9.0, 1.5, [0.5], 1)]
+    measured = Measurement(
+        10.0, 1.0, 1.0, 0, 0.01, 0.9, 5, [0.01], stage_gains(speeds), tried, "CPU", "float32", True, 1, 8, 0.0
+    )
+    training = Training(1, 2, 3, 4, [2.0, 1.0])
+    write_report(Report(hostile, hostile, "int8", hostile, 60, 50, 1, 0, training, measured), tmp_path)
+
+    tags, links, text = [], [], []
+
+    class Reader(HTMLParser):
+        handle_data = staticmethod(text.append)
+
+        def handle_starttag(self, tag, attributes):
+            tags.append(tag)
+            links.extend(value for name, value in attributes if name.endswith(("href", "src")))
+
+    Reader().feed((tmp_path / "report.html").read_text())
+    assert (tags.count("svg"), tags.count("script")) == (5, 0)
+    assert all(link.startswith("#") for link in links)
+    assert "".join(text).count(hostile) == 4

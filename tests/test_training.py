@@ -1,0 +1,86 @@
+import copy
+
+import pytest
+import tiny
+import torch
+
+from paceline.draft import Eagle3, Eagle3Objective, prime_copying
+from paceline.seqpack import collate
+from paceline.specdecode import Decoding, EmbeddedEngine
+from paceline.train import Schedule, train
+
+
+@pytest.fixture
+def job():
+    target = tiny.model()
+    draft = tiny.draft(target)
+    engine = EmbeddedEngine(target, stop_tokens=(), compiled=False)
+    examples = [
+        engine.generate([prompt], Decoding(length, keep_states=draft.config.taps))[0].as_example()
+        for prompt, length in zip(tiny.token_prompts(5, 9, 2), (20, 3, 11), strict=True)
+    ]
+    head = target.lm_head.weight[draft.vocabulary]
+    return draft, Eagle3Objective(target.model.embed_tokens.weight, head), examples
+
+
+def run(draft, objective, steps, count):
+    optimizer = torch.optim.SGD([p for p in draft.parameters() if p.requires_grad], 0.1)
+    schedule = Schedule(count, warmup_steps=1)
+    return list(train(draft, objective, steps, [optimizer], schedule, max_grad_norm=1e9))
+
+
+def test_one_microbatch_equals_many_uneven_ones(job):
+    draft, objective, examples = job
+    other = copy.deepcopy(draft)
+    whole = run(draft, objective, [[collate(examples)]] * 9, count=3)
+    split = run(other, objective, [[collate([example]) for example in examples]] * 9, count=3)
+    assert [step.tokens for step in split] == [31] * 3
+    assert [step.loss for step in split] == pytest.approx([step.loss for step in whole], rel=1e-4)
+    torch.testing.assert_close(other.state_dict(), draft.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_loss_that_is_not_finite_stops_before_the_weights_change(job):
+    draft, objective, examples = job
+    before = copy.deepcopy(draft.state_dict())
+    examples[0].features["taps"][7] = torch.nan
+    with pytest.raises(FloatingPointError, match="Step 1"):
+        run(draft, objective, [[collate(examples)]], count=1)
+    torch.testing.assert_close(draft.state_dict(), before)
+
+
+def test_the_rate_runs_down_with_whichever_limit_is_nearer():
+    schedule = Schedule(steps=100, seconds=50, warmup_steps=4, decay_share=0.5)
+    assert schedule.rate_factor(0, 0) == 0.25
+    assert schedule.rate_factor(20, 10) == 1
+    assert schedule.rate_factor(75, 10) == schedule.rate_factor(20, 37.5) == 0.5
+
+
+def test_a_step_in_bfloat16_is_close_to_float32(job):
+    draft, objective, examples = job
+    expected = objective(draft, collate(examples)).sum_loss
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = objective(draft, collate(examples)).sum_loss
+    gradients = [torch.autograd.grad(x, draft.fc.weight)[0].flatten() for x in (loss, expected)]
+    torch.testing.assert_close(loss, expected, rtol=0.02, atol=0)
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.98
+
+
+def test_priming_makes_an_untrained_draft_continue_a_repeat():
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    target = tiny.model(num_hidden_layers=3, head_dim=64, rope_parameters=rope, initializer_range=0.02)
+    engine = EmbeddedEngine(target, stop_tokens=(), compiled=False)
+    repeats = [torch.randperm(256)[:20].tolist() * 2 for _ in range(30)]
+    completions = engine.generate(repeats, Decoding(1, keep_states=(0, 1, 2)))
+    examples = [completion.as_example() for completion in completions]
+    for example in examples:
+        example.loss_mask[20:-1] = True
+    embedding, batch = target.model.embed_tokens.weight, collate(examples[:5])
+    draft = Eagle3.for_target(target.config, embedding, torch.arange(258))
+
+    def accuracy():
+        states, _ = Eagle3Objective(embedding, embedding, steps=1).unroll(draft, batch)
+        return (draft.lm_head(states[0]).argmax(-1) == batch.input_ids[batch.scored + 1]).float().mean()
+
+    assert accuracy() < 0.05
+    prime_copying(draft, embedding, examples[5:])
+    assert accuracy() > 0.3
