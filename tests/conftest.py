@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+
 import tiny
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,10 +3,10 @@ import subprocess
 import sys
 
 import pytest
-import tiny
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+import tiny
 from paceline.cli.commands import app
 from paceline.draft import save_draft
 from paceline.pipelines.output import Optimized

@@ -1,9 +1,9 @@
 """The GPU's code. On `meta` tensors, mixing devices or reading a value back raises."""
 
 import pytest
-import tiny
 import torch
 
+import tiny
 from paceline.draft import Eagle3Objective
 from paceline.pipelines import optimize
 from paceline.quant import load_quantized, quantize, save_quantized
@@ -26,7 +26,10 @@ def target(request, tmp_path):
 def test_verifying_and_drafting_stay_on_the_device(target):
     engine = EmbeddedEngine(target, tiny.draft(target), device=META, compiled=False)
     caches = torch.zeros(cache_shape(target.config, 3, 40), device=META, dtype=torch.bfloat16)
-    tokens, span = torch.zeros(2, 4, dtype=torch.long, device=META), Span.at([(0, 5), (2, 9)], 4, META)
+    tokens, span = (
+        torch.zeros(2, 4, dtype=torch.long, device=META),
+        Span.at([(0, 5), (2, 9)], 4, META),
+    )
     result = engine.target(tokens, span, caches, engine.proposer.config.taps)
     guesses = engine.proposer.propose(result.taps, tokens, span, caches[0], tokens[:, 0], 3)
     logits = engine.target.head(result.final)

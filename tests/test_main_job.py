@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
+import tiny
 from paceline.pipelines.output import Optimized
 from paceline.seqpack import Prompt
 from paceline.specdecode import Acceptance, Decoding

@@ -27,7 +27,11 @@ def test_a_result_is_replaced_only_when_asked_and_only_by_a_whole_one(tmp_path):
         write(tmp_path, "second", overwrite=True, fail=True)
     assert contents(tmp_path) == before
     write(tmp_path, "second", overwrite=True)
-    assert contents(tmp_path) == {"notes": "mine", "paceline.json": "second", "target/second": "second"}
+    assert contents(tmp_path) == {
+        "notes": "mine",
+        "paceline.json": "second",
+        "target/second": "second",
+    }
 
 
 def test_what_a_killed_run_left_is_not_part_of_the_next_result(tmp_path):

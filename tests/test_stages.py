@@ -1,12 +1,9 @@
 import json
-import math
-from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
-import tiny
-import torch
 
+import tiny
 from paceline.pipelines.answering import answer
 from paceline.pipelines.budget import Costs
 from paceline.pipelines.progress import silent
@@ -36,7 +33,11 @@ def test_with_time_to_spare_prompts_are_answered_again_by_sampling():
 
 
 def test_the_baseline_writes_and_counts_the_same_tokens_as_the_engine():
-    model, prompts, decoding = tiny.model(), tiny.token_prompts(3, 20, 9), Decoding(30, batch_size=3)
+    model, prompts, decoding = (
+        tiny.model(),
+        tiny.token_prompts(3, 20, 9),
+        Decoding(30, batch_size=3),
+    )
     model.generation_config.repetition_penalty = 5.0
     stop_tokens = set(range(0, 256, 12))
     engine = EmbeddedEngine(model, stop_tokens=stop_tokens, compiled=False)
@@ -57,10 +58,27 @@ def test_the_page_is_self_contained_and_keeps_users_text_as_text(tmp_path):
     speeds = dict.fromkeys(["original", "engine", "quantized", "draft"], (10.0, 1))
     tried = [Speculation(0, 10.0, 1.0, [], 1), Speculation(1, 9.0, 1.5, [0.5], 1)]
     measured = Measurement(
-        10.0, 1.0, 1.0, 0, 0.01, 0.9, 5, [0.01], stage_gains(speeds), tried, "CPU", "float32", True, 1, 8, 0.0
+        10.0,
+        1.0,
+        1.0,
+        0,
+        0.01,
+        0.9,
+        5,
+        [0.01],
+        stage_gains(speeds),
+        tried,
+        "CPU",
+        "float32",
+        True,
+        1,
+        8,
+        0.0,
     )
     training = Training(1, 2, 3, 4, [2.0, 1.0])
-    write_report(Report(hostile, hostile, "int8", hostile, 60, 50, 1, 0, training, measured), tmp_path)
+    write_report(
+        Report(hostile, hostile, "int8", hostile, 60, 50, 1, 0, training, measured), tmp_path
+    )
 
     tags, links, text = [], [], []
 

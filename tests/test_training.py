@@ -1,9 +1,9 @@
 import copy
 
 import pytest
-import tiny
 import torch
 
+import tiny
 from paceline.draft import Eagle3, Eagle3Objective, prime_copying
 from paceline.seqpack import collate
 from paceline.specdecode import Decoding, EmbeddedEngine
@@ -67,7 +67,9 @@ def test_a_step_in_bfloat16_is_close_to_float32(job):
 
 def test_priming_makes_an_untrained_draft_continue_a_repeat():
     rope = {"rope_type": "default", "rope_theta": 1e6}
-    target = tiny.model(num_hidden_layers=3, head_dim=64, rope_parameters=rope, initializer_range=0.02)
+    target = tiny.model(
+        num_hidden_layers=3, head_dim=64, rope_parameters=rope, initializer_range=0.02
+    )
     engine = EmbeddedEngine(target, stop_tokens=(), compiled=False)
     repeats = [torch.randperm(256)[:20].tolist() * 2 for _ in range(30)]
     completions = engine.generate(repeats, Decoding(1, keep_states=(0, 1, 2)))
@@ -79,7 +81,11 @@ def test_priming_makes_an_untrained_draft_continue_a_repeat():
 
     def accuracy():
         states, _ = Eagle3Objective(embedding, embedding, steps=1).unroll(draft, batch)
-        return (draft.lm_head(states[0]).argmax(-1) == batch.input_ids[batch.scored + 1]).float().mean()
+        return (
+            (draft.lm_head(states[0]).argmax(-1) == batch.input_ids[batch.scored + 1])
+            .float()
+            .mean()
+        )
 
     assert accuracy() < 0.05
     prime_copying(draft, embedding, examples[5:])

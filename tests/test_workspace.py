@@ -16,7 +16,9 @@ LIBRARIES = sorted(path.name for path in (ROOT / "packages").iterdir())
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_a_library_declares_each_library_that_it_imports(name):
     folder = ROOT / "packages" / name
-    needs = " ".join(tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"])
+    needs = " ".join(
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"]
+    )
     source = "".join(path.read_text() for path in (folder / "src").rglob("*.py"))
     imported = set(re.findall(r"from paceline\.(\w+)", source)) - {name}
     assert imported <= set(re.findall(r"paceline-(\w+)", needs))

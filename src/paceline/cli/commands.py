@@ -1,7 +1,7 @@
 """Argument parsing. Each command imports its pipeline when it runs, so `--help` needs no torch."""
 
 import json
-import os
+import logging
 import sys
 import time
 import warnings
@@ -42,7 +42,7 @@ def _running() -> Iterator[TextIO]:
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # Libraries' notices to each other.
         # ModelOpt imports vLLM where it is installed, which lists the GPU kernels that it misses.
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        logging.getLogger("vllm").setLevel(logging.ERROR)
         from transformers.utils.logging import disable_progress_bar
 
         from paceline.seqpack import InputError

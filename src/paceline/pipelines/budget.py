@@ -15,7 +15,7 @@ from paceline.specdecode import compute_dtype
 
 # Seconds on two cores with nothing cached, rounded up.
 _FIRST_USE = 25  # importing ModelOpt, and building the CPU kernels
-_FIRST_COMPILE, _LATER_COMPILE = 25, 12
+_FIRST_COMPILE, _LATER_COMPILE = 22, 18
 _REPORT = 8  # drawing it, and leaving Python
 
 _FEWEST_TOKENS = 4000  # A draft learns nothing from fewer.

@@ -32,3 +32,13 @@ class Span:
     def positions(self) -> Tensor:
         """`[sequences * length]`."""
         return (self.places[:, 1:] + torch.arange(self.length, device=self.places.device)).flatten()
+
+
+def example_inputs(
+    config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, list[tuple[Tensor, list[int]]]]:
+    """To compile with: positions, then a layer's cache and places with their varying dims."""
+    # The varying sizes all differ, or the compiler would tie them together.
+    span = Span.at([(0, 0), (1, 0), (2, 0)], length=2, device=device)
+    cache = torch.zeros(cache_shape(config, slots=5, length=1)[1:], device=device, dtype=dtype)
+    return span.positions, [(cache, [1, 3]), (span.places, [0])]

@@ -67,8 +67,8 @@ class Batch:
             span = Span.at([(slot, start)], tokens.shape[1], self.device)
             result = self.target(tokens, span, self.layer_caches, self.taps)
             self._keep(completion, result, 0, span.length)
-            if self.proposer and following.shape == tokens.shape:
-                self.proposer.read(result.taps, following, span, self.caches[1][0])
+            if following.shape == tokens.shape:  # More of the prompt follows, for the draft too.
+                self._propose([slot], result, following, span, [0])
         first = self._choose(result.final[:, -1:])
         self._commit(slot, first[0].tolist())
         self._propose([slot], result, torch.cat([following, first], 1), span, [span.length - 1])

@@ -44,7 +44,7 @@ class EmbeddedEngine:
         self.stop_tokens = frozenset(stop_tokens)
         self.context_length: int = model.config.max_position_embeddings
         self.target = Target(model, device, compute_dtype(device), compiled)
-        self.proposer = Eagle3Proposer(draft, self.target) if draft else None
+        self.proposer = Eagle3Proposer(draft, self.target, compiled) if draft else None
         if device.type == "cpu":
             match_torch_threads()
 

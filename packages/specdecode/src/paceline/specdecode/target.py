@@ -1,6 +1,6 @@
 """One pass of the target: its own transformers class, on the engine's kernels and cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from paceline.seqpack import InputError
-from paceline.specdecode.cache import Span, cache_shape
-from paceline.specdecode.compilation import compile_for_all_sizes
+from paceline.specdecode.cache import Span, example_inputs
+from paceline.specdecode.compilation import Compilable
 from paceline.specdecode.kernels import ops
 from paceline.specdecode.linear import with_kernels
 
@@ -49,30 +49,30 @@ class _PassState:
     layer_inputs: dict[int, Tensor | None] = field(default_factory=dict)  # the tapped ones
 
 
+class _TensorsOnly(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, places: Tensor
+    ) -> tuple[Tensor]:
+        return (self.layer(hidden, position_embeddings=(cos, sin), cache=cache, places=places),)
+
+
 class _Layer(nn.Module):
-    """A decoder layer as a function of its weights, so that one compiled copy serves them all."""
+    """Takes a decoder layer's place in the model, and gives it its part of the cache."""
 
     def __init__(self, layer: nn.Module, index: int) -> None:
         super().__init__()
-        named = dict(layer.named_parameters()) | dict(layer.named_buffers())
-        self.layer, self.index, self.names = layer, index, list(named)
-        self.weights = [tensor.detach() for tensor in named.values()]
-        self.run: Callable[..., Any] = self.apply_weights
-
-    def apply_weights(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, places: Tensor, *ws: Tensor
-    ) -> tuple[Tensor]:
-        options = {"position_embeddings": (cos, sin), "cache": cache, "places": places}
-        weights = dict(zip(self.names, ws, strict=True))
-        return (torch.func.functional_call(self.layer, weights, (hidden,), options),)
+        self.run, self.index = Compilable(_TensorsOnly(layer)), index
 
     def forward(
         self, hidden: Tensor, position_embeddings: Sequence[Tensor], state: _PassState, **_: Any
     ) -> Tensor:
         if self.index in state.layer_inputs:
             state.layer_inputs[self.index] = hidden
-        cache = state.caches[self.index]
-        return self.run(hidden, *position_embeddings, cache, state.places, *self.weights)[0]
+        return self.run(hidden, *position_embeddings, state.caches[self.index], state.places)[0]
 
 
 class Target:
@@ -112,21 +112,16 @@ class Target:
         tapped = torch.stack(inputs, 2) if taps else final[:, :, None][:, :, :0]
         return Pass(final[0].unflatten(0, tokens.shape), tapped[0].unflatten(0, tokens.shape))
 
-    @torch.no_grad()
     def _compile(self) -> None:
-        # Every free size differs from the others, or the compiler would tie them together.
-        span = Span.at([(0, 0), (1, 0), (2, 0)], length=2, device=self.device)
-        hidden = self.embed(span.positions[None])
-        rotation = self.body.rotary_emb(hidden, span.positions[None])
-        cache = hidden.new_zeros(cache_shape(self.config, slots=5, length=1)[1:])
-        inputs, free = [hidden, *rotation, cache, span.places], [(1,), (1,), (1,), (1, 3), (0,)]
-
+        """Compile one layer of each kind, for all the layers of that kind."""
+        positions, cached = example_inputs(self.config, self.device, self.dtype)
+        hidden = self.embed(torch.zeros_like(positions)[None])
+        rows = [(x, [1]) for x in (hidden, *self.body.rotary_emb(hidden, positions[None]))]
         kinds = getattr(self.config, "layer_types", None) or [""] * len(self.layers)
-        compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        first_of_kind: dict[tuple[Any, ...], Compilable] = {}
         for layer, kind in zip(self.layers, kinds, strict=True):
-            key = kind, *((weight.shape, weight.dtype) for weight in layer.weights)
-            if key not in compiled:
-                compiled[key] = compile_for_all_sizes(
-                    layer.apply_weights, inputs + layer.weights, free + [()] * len(layer.weights)
-                )
-            layer.run = compiled[key]
+            key = kind, *((weight.shape, weight.dtype) for weight in layer.run.weights)
+            first = first_of_kind.setdefault(key, layer.run)
+            if first is layer.run:
+                first.compile(*rows, *cached)
+            layer.run.compiled = first.compiled
