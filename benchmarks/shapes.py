@@ -16,7 +16,7 @@ from paceline.draft import default_taps
 from paceline.pipelines.drafting import train_draft
 from paceline.pipelines.machine import default_device, describe
 from paceline.pipelines.progress import silent
-from paceline.pipelines.timing import Contender, race, transformers_generate
+from paceline.pipelines.timing import Generate, Timing, race, transformers_generate
 from paceline.quant import load_quantized, quantize, save_quantized
 from paceline.specdecode import Decoding, EmbeddedEngine, compute_dtype
 
@@ -42,20 +42,21 @@ def run(name: str, batch_size: int, new_tokens: int) -> dict[str, Any]:
         model = AutoModelForCausalLM.from_config(config, dtype=compute_dtype(device)).eval()
     prompts = torch.randint(config.vocab_size, (batch_size, 96)).tolist()
 
-    def speed(contender: Contender) -> float:
-        race([contender], prompts[: contender.decoding.batch_size], 1, "", silent)
-        return round(contender.tokens_per_second, 1)
+    def speed(generate: Generate, decoding: Decoding) -> float:
+        timing = Timing(decoding)
+        race([(generate, timing)], prompts[: decoding.batch_size], 1, "", silent)
+        return round(timing.tokens_per_second(), 1)
 
     decodings = {f"batch {n}": Decoding(new_tokens, batch_size=n) for n in (1, batch_size)}
     baseline = transformers_generate(model, stop_tokens=())
-    speeds = {f"transformers, {k}": speed(Contender(baseline, d)) for k, d in decodings.items()}
+    speeds = {f"transformers, {k}": speed(baseline, d) for k, d in decodings.items()}
 
     quantize(model)
     with tempfile.TemporaryDirectory() as folder:
         save_quantized(model, folder)
         target = load_quantized(folder)
     engine = EmbeddedEngine(target, device=device, stop_tokens=())
-    speeds |= {f"INT8 engine, {k}": speed(Contender.on(engine, d)) for k, d in decodings.items()}
+    speeds |= {f"INT8 engine, {k}": speed(engine.generate, d) for k, d in decodings.items()}
 
     taps = default_taps(config.num_hidden_layers)
     answered = engine.generate(prompts, Decoding(new_tokens, 1.0, 0, batch_size, 0, taps))

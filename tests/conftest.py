@@ -29,7 +29,9 @@ def optimized(request, tmp_path_factory, command):
     if request.param == "smollm2":
         arguments = [SMOLLM, *data, "--budget", "3m"]
     elif request.param == "qwen3":
-        arguments = [tiny.save(folder / "model", "qwen3"), *data, "--budget", "75s"]
+        # vLLM's Qwen3 has no windows for single layers.
+        model = tiny.save(folder / "model", "qwen3", use_sliding_window=False)
+        arguments = [model, *data, "--budget", "75s"]
     else:
         arguments = [tiny.save(folder / "model", "mistral", num_hidden_layers=2), "--budget", "75s"]
     [report] = command("optimize", *arguments, "--out", folder / "out")

@@ -12,6 +12,8 @@ from paceline.draft import save_draft
 from paceline.pipelines.output import Optimized
 from paceline.quant import quantize, save_quantized
 
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+
 
 def paceline(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
@@ -81,6 +83,14 @@ def drop_a_weight(model):
         (lambda model: (model / "model.safetensors").unlink(), "no safetensors"),
         (lambda model: (model / "model.safetensors").write_text("x"), "Cannot read the weights"),
         (lambda model: tiny.config("qwen3_moe").save_pretrained(model), "is a qwen3_moe model"),
+        (
+            lambda model: tiny.config(vocab_size=300).save_pretrained(model),
+            "Cannot read the weights",
+        ),
+        (
+            lambda model: tiny.config(rope_parameters=DYNAMIC).save_pretrained(model),
+            "dynamic rotary",
+        ),
         (drop_a_weight, "such as model.norm.weight"),
     ],
 )

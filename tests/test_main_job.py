@@ -84,6 +84,6 @@ def test_bench_reports_every_stage(optimized, command, tmp_path):
     [result] = command("bench", optimized, "--data", data, *options)
     stages = result["stages"]
     assert [s["name"] for s in stages] == ["original", "engine", "quantized", "draft"]
-    assert {s["prompts"] for s in stages} == {3}
+    assert {result["prompts"], *(s["prompts"] for s in result["speculation"])} == {3}
     assert result["speedup"] == result["tokens_per_second"] / stages[0]["tokens_per_second"]
     assert 1 <= result["acceptance_length"] <= 1 + result["speculative_tokens"]

@@ -8,13 +8,15 @@ def contents(folder):
     return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
 
 
-def write(out, text, *, overwrite=False, fail=False):
+def write(out, text, *, overwrite=False, fail=None):
     with staged(out, overwrite) as folder:
         (folder / "target").mkdir()
         (folder / "target" / text).write_text(text)
-        (folder / "paceline.json").write_text(text)
-        if fail:
+        if fail == "early":
             raise KeyboardInterrupt
+        (folder / "paceline.json").write_text(text)
+        if fail == "late":
+            raise MemoryError
 
 
 def test_a_result_is_replaced_only_when_asked_and_only_by_a_whole_one(tmp_path):
@@ -24,7 +26,7 @@ def test_a_result_is_replaced_only_when_asked_and_only_by_a_whole_one(tmp_path):
     with pytest.raises(InputError, match="--overwrite"):
         write(tmp_path, "second")
     with pytest.raises(KeyboardInterrupt):
-        write(tmp_path, "second", overwrite=True, fail=True)
+        write(tmp_path, "second", overwrite=True, fail="early")
     assert contents(tmp_path) == before
     write(tmp_path, "second", overwrite=True)
     assert contents(tmp_path) == {
@@ -32,6 +34,15 @@ def test_a_result_is_replaced_only_when_asked_and_only_by_a_whole_one(tmp_path):
         "paceline.json": "second",
         "target/second": "second",
     }
+
+
+def test_a_failure_after_training_keeps_both_the_work_and_the_earlier_result(tmp_path, caplog):
+    write(tmp_path, "first")
+    with pytest.raises(MemoryError):
+        write(tmp_path, "second", overwrite=True, fail="late")
+    assert contents(tmp_path)["target/first"] == "first"
+    assert contents(tmp_path)[".paceline-partial/new/target/second"] == "second"
+    assert ".paceline-partial/new" in caplog.text
 
 
 def test_what_a_killed_run_left_is_not_part_of_the_next_result(tmp_path):

@@ -48,33 +48,18 @@ def test_the_baseline_writes_and_counts_the_same_tokens_as_the_engine():
 
 
 def test_shares_of_the_gain_add_up_and_a_stage_that_loses_has_none():
-    stages = stage_gains({"a": (10, 1), "b": (40, 1), "c": (30, 1), "d": (60, 1)})
+    stages = stage_gains({"a": 10, "b": 40, "c": 30, "d": 60})
     assert [s.speedup for s in stages] == [1, 4, 3, 6]
     assert [s.share_of_gain for s in stages] == pytest.approx([0, 2 / 3, 0, 1 / 3])
 
 
 def test_the_page_is_self_contained_and_keeps_users_text_as_text(tmp_path):
     hostile = '<script src="x">&'
-    speeds = dict.fromkeys(["original", "engine", "quantized", "draft"], (10.0, 1))
+    speeds = dict.fromkeys(["original", "engine", "quantized", "draft"], 10.0)
     tried = [Speculation(0, 10.0, 1.0, [], 1), Speculation(1, 9.0, 1.5, [0.5], 1)]
-    measured = Measurement(
-        10.0,
-        1.0,
-        1.0,
-        0,
-        0.01,
-        0.9,
-        5,
-        [0.01],
-        stage_gains(speeds),
-        tried,
-        "CPU",
-        "float32",
-        True,
-        1,
-        8,
-        0.0,
-    )
+    figures = 10.0, 1.0, 1.0, 0, 0.01, 0.9, 5, [0.01]
+    conditions = "CPU", "float32", True, 1, 8, 0.0
+    measured = Measurement(*figures, stage_gains(speeds), 1, tried, *conditions)
     training = Training(1, 2, 3, 4, [2.0, 1.0])
     write_report(
         Report(hostile, hostile, "int8", hostile, 60, 50, 1, 0, training, measured), tmp_path

@@ -10,9 +10,10 @@ from paceline.draft import Eagle3Objective, default_taps, load_draft, save_draft
 from paceline.seqpack import Example, InputError, collate
 
 
-@pytest.fixture
-def target():
-    return tiny.model()
+@pytest.fixture(params=["llama", "mistral"])
+def target(request):
+    changes = {"sliding_window": 4, "num_attention_heads": 6, "head_dim": 32}
+    return tiny.model(request.param, **changes if request.param == "mistral" else {})
 
 
 @pytest.fixture
@@ -47,7 +48,8 @@ def drafted_state(draft, embedding, example, token, step):
         q, k, v = draft.project(
             embedding[example.input_ids[1 : end + 1]], hidden, torch.arange(end)
         )
-        q, k, v = (x.transpose(0, 1) for x in (q[-1:], k, v))
+        window = draft.config.layer.sliding_window or end
+        q, k, v = (x.transpose(0, 1) for x in (q[-1:], k[-window:], v[-window:]))
         attended = F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(0, 1)
         hidden = torch.cat([hidden, draft.finish(hidden[-1:], attended)])
     return hidden[-1]
@@ -96,6 +98,8 @@ def test_the_export_has_the_targets_rotary_settings_and_offset_ids(tmp_path, tar
     layer = json.loads((tmp_path / "config.json").read_text())["transformer_layer_config"]
     weights = load_file(tmp_path / "model.safetensors")
     assert layer["rope_parameters"] == target.config.rope_parameters
+    assert layer["sliding_window"] == getattr(target.config, "sliding_window", None)
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
     assert weights["d2t"][:3].tolist() == [1, 3, 5]  # for target ids 1, 4 and 7
     assert weights["t2d"].nonzero()[:3, 0].tolist() == [1, 4, 7]
 

@@ -1,10 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from transformers import AutoModelForCausalLM
 
 import tiny
 from paceline.quant import Int8Linear, load_quantized, measure_divergence, quantize, save_quantized
+from paceline.quant.packing import pack, unpack
 from paceline.seqpack import Example, InputError
 
 TOKENS = torch.tensor(tiny.token_prompts(30))
@@ -21,6 +23,7 @@ def test_exported_equals_quantized_in_transformers_and_here(tmp_path, family, sh
     expected = model(TOKENS).logits
     assert (expected - original).abs().max() > 1e-2
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (shard_bytes < 2**31)
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
     for reloaded in AutoModelForCausalLM.from_pretrained(tmp_path), load_quantized(tmp_path):
         torch.testing.assert_close(reloaded(TOKENS).logits, expected, atol=1e-4, rtol=0)
 
@@ -41,6 +44,13 @@ def test_each_weight_rounds_to_the_nearest_level_of_its_stored_scale(tmp_path, d
         assert (layer.weight.dtype, layer.scale.dtype) == (torch.int8, dtype)
         steps = model.get_submodule(name).weight.float() / layer.scale.float()
         assert (steps - layer.weight).abs().max() <= 0.501
+
+
+@pytest.mark.parametrize("columns", [1, 4, 66, 127])
+def test_packing_equals_compressed_tensors_own(columns):
+    levels = torch.randint(-128, 128, (9, columns), dtype=torch.int8)
+    assert torch.equal(pack(levels), pack_to_int32(levels, num_bits=8))
+    assert torch.equal(unpack(pack(levels), columns), levels)
 
 
 def test_a_diverged_checkpoint_is_refused_by_name():

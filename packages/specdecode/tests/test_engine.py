@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.utils import counters
 
 import tiny
 from paceline.draft import Eagle3Objective
@@ -47,6 +48,15 @@ def test_int8_greedy_tokens_equal_transformers_on_modelopts_model(tmp_path, fami
     expected = [transformers_greedy(model, prompt, 20) for prompt in PROMPTS]
     for batch_size in (1, 3):
         assert tokens_of(engine.generate(PROMPTS, Decoding(20, batch_size=batch_size))) == expected
+
+
+@pytest.mark.slow
+def test_one_layer_is_compiled_and_a_later_engine_reads_it_from_disk():
+    EmbeddedEngine(tiny.model())
+    counters.clear()
+    EmbeddedEngine(tiny.model())
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
+    assert counters["inductor"]["fxgraph_cache_miss"] == 0
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -33,7 +33,7 @@ def answer(
     examples: list[Example] = []
     unfinished: dict[int, Completion] = {}
     stored = written = 0
-    for completion in _rounds(engine, prompts, seconds, costs):
+    for completion in _rounds(engine, prompts, seconds, room, costs):
         unfinished[completion.index] = completion
         if completion.done:
             examples.append(unfinished.pop(completion.index).as_example(torch.bfloat16))
@@ -52,14 +52,21 @@ def answer(
 
 
 def _rounds(
-    engine: EmbeddedEngine, prompts: list[list[int]], seconds: float, costs: Costs
+    engine: EmbeddedEngine, prompts: list[list[int]], seconds: float, room: float, costs: Costs
 ) -> Iterator[Completion]:
     device, taps = engine.target.device, default_taps(engine.target.config.num_hidden_layers)
     new_tokens = _ANSWER_TOKENS[device.type]
     cache = engine.cache_bytes(max(map(len, prompts)) + new_tokens)
     in_memory = free_bytes(device) * _DEVICE_MEMORY_SHARE[device.type] / cache
-    in_time = seconds / costs.batched_token / (mean(map(len, prompts)) + new_tokens)
-    batch_size = max(int(min(in_memory, in_time, _LARGEST_BATCH[device.type])), 1)
+    length = mean(map(len, prompts)) + new_tokens
+    states = (
+        length * (len(taps) + 1) * engine.target.config.hidden_size * engine.target.dtype.itemsize
+    )
+    in_time = seconds / costs.batched_token / length
+    # Unfinished answers hold states too, and are copied at the end.
+    batch_size = max(
+        int(min(in_memory, room / 2 / states, in_time, _LARGEST_BATCH[device.type])), 1
+    )
     for seed, temperature in enumerate(_ROUND_TEMPERATURES):
         decoding = Decoding(new_tokens, temperature, 0, batch_size, seed, keep_states=taps)
         yield from engine.stream(prompts, decoding)

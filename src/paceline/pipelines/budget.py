@@ -36,10 +36,14 @@ class Costs:
         speed, size = Throughput.measure(device), source.parameters
         read = size * compute_dtype(device).itemsize / speed.bytes_per_second
         return cls(
-            load=size / (1e8 if device.type == "cpu" else 1e9),
+            load=size / (1e8 if device.type == "cpu" else 4e8),  # A GPU's host has more cores.
             batched_token=3 * size / speed.flops,
             lone_token=2.5 * read + 5e-4 * source.config.num_hidden_layers,
         )
+
+    def measured_prompt(self, tokens: float) -> float:
+        """Everything that is timed reads the prompt, and so do both sides of the KL."""
+        return 10 * tokens * self.batched_token
 
 
 class Budget:
@@ -63,11 +67,11 @@ class Budget:
         finally:
             self.started += time.monotonic() - began
 
-    def allot(self, costs: Costs, name: str) -> "Allotment":
+    def allot(self, costs: Costs, prompt_tokens: float, name: str) -> "Allotment":
         """Refuse a budget that leaves no time to train. Compile if a quarter of it will do."""
         loading = 2 * costs.load
-        measuring = 5 + 150 * costs.lone_token
-        learning = 8 + 2 * _FEWEST_TOKENS * costs.batched_token
+        measuring = 5 + 150 * costs.lone_token + costs.measured_prompt(prompt_tokens)
+        learning = 8 + 2 * (_FEWEST_TOKENS + prompt_tokens) * costs.batched_token
         least = self.spent + _FIRST_USE + 3 * loading + learning + measuring + _REPORT
         if self.seconds < least:
             raise InputError(

@@ -3,18 +3,28 @@
 import os
 import platform
 import shutil
+import sysconfig
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
 
+from paceline.seqpack import InputError
 from paceline.specdecode import compute_dtype
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if not has_compiler():
+        raise InputError(
+            "The GPU kernels need g++ and Python's headers. Install g++ and python3-dev."
+        )
+    return torch.device("cuda")
 
 
 def describe(device: torch.device) -> str:
@@ -28,13 +38,18 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return int(psutil.virtual_memory().available)
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # No container limits this process.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        available = min(available, limit - psutil.Process().memory_info().rss)
+    return max(available, 1)
 
 
 def has_compiler() -> bool:
-    """Whether the C++ compiler that Inductor calls is installed."""
+    """Whether Inductor and Triton have the C++ compiler and Python headers that they build with."""
     default = "clang++" if platform.system() == "Darwin" else "g++"
-    return shutil.which(os.environ.get("CXX", default)) is not None
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return headers.exists() and shutil.which(os.environ.get("CXX", default)) is not None
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from transformers import PreTrainedModel
 
 from paceline.pipelines.budget import Allotment
 from paceline.pipelines.machine import describe
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.source import Source
-from paceline.pipelines.timing import Contender, race, transformers_generate
+from paceline.pipelines.timing import Timing, race, transformers_generate
 from paceline.quant import measure_divergence
 from paceline.report import Measurement, Speculation, stage_gains
 from paceline.seqpack import Example
@@ -39,9 +40,12 @@ class Trial:
         """The same trial, with answers short enough for a couple of rounds in the time left."""
         seconds, costs = allotment.for_measuring, allotment.costs
         new_tokens = int(min(max(seconds / costs.lone_token / 6, 8), self.decoding.max_new_tokens))
-        kl_prompt = 2 * costs.batched_token * (max(map(len, self.prompts)) + new_tokens)
+        fitting = [p for p in self.prompts if costs.measured_prompt(len(p)) < seconds / 3]
+        prompts = fitting or [min(self.prompts, key=len)]
+        kl_prompt = 2 * costs.batched_token * (max(map(len, prompts)) + new_tokens)
         return replace(
             self,
+            prompts=prompts,
             decoding=replace(self.decoding, max_new_tokens=new_tokens),
             seconds=seconds,
             deadline=allotment.deadline,
@@ -51,51 +55,44 @@ class Trial:
 
 def measure(source: Source, optimized: Optimized, trial: Trial, progress: Progress) -> Measurement:
     """Load everything from disk, one model at a time, so that the device holds only one."""
-    progress("Loading the target and draft")
-    engine = optimized.load_engine(trial.device, draft=any(trial.lengths), compiled=trial.compiled)
-    stop_tokens = engine.stop_tokens
-    by_length = {n: Contender.on(engine, trial.decoding, n) for n in sorted({0, *trial.lengths})}
-    race([*by_length.values()], trial.prompts, trial.seconds * 0.6, "Timing the target", progress)
-    progress("Answering for the KL")
-    answers = _answers_with_states(engine, trial)
-    speculation = [_speculation(length, contender) for length, contender in by_length.items()]
-    del engine, by_length
+    by_length, answers, stop_tokens = _time_target(optimized, trial, progress)
+    gc.collect()
+    original, dtype = source.load(), compute_dtype(trial.device)
+    prompts = trial.prompts[: len(by_length[0].completions)]
+    unquantized = _time_engine(original, stop_tokens, replace(trial, prompts=prompts), progress)
     gc.collect()
 
-    progress("Loading the original")
-    original, dtype = source.load(), compute_dtype(trial.device)
+    progress("Measuring the KL")
     original.to(trial.device)
-    engine = EmbeddedEngine(
-        original, device=trial.device, stop_tokens=stop_tokens, compiled=trial.compiled
-    )
     for parameter in original.parameters():  # Not the buffers: rotary frequencies stay float32.
         parameter.data = parameter.data.to(dtype)
-    progress("Measuring the KL")
     divergence = measure_divergence(original, answers)
-    baseline = Contender(transformers_generate(original, stop_tokens), trial.decoding)
-    unquantized = Contender.on(engine, trial.decoding)
+    baseline, prompts = Timing(trial.decoding), prompts[: len(unquantized.completions)]
+    contenders = [(transformers_generate(original, stop_tokens), baseline)]
     left = max(trial.deadline - time.monotonic(), 0.1)
-    race([baseline, unquantized], trial.prompts, left, "Timing the original", progress)
+    race(contenders, prompts, left, "Timing transformers", progress)
 
-    eligible = [s for s in speculation if s.speculative_tokens in trial.lengths]
-    best = max(eligible, key=lambda s: s.tokens_per_second)
-    speeds = {
-        "original": (baseline.tokens_per_second, len(baseline.completions)),
-        "engine": (unquantized.tokens_per_second, len(unquantized.completions)),
-        "quantized": (speculation[0].tokens_per_second, speculation[0].prompts),
-        "draft": (best.tokens_per_second, best.prompts),
+    best = max(trial.lengths, key=lambda length: by_length[length].tokens_per_second())
+    timings = {
+        "original": baseline,
+        "engine": unquantized,
+        "quantized": by_length[0],
+        "draft": by_length[best],
     }
+    batches = len(baseline.seconds)  # Stages are compared on the prompts that all of them ran.
+    stages = stage_gains({name: t.tokens_per_second(batches) for name, t in timings.items()})
     return Measurement(
-        tokens_per_second=best.tokens_per_second,
-        speedup=best.tokens_per_second / baseline.tokens_per_second,
-        acceptance_length=best.acceptance_length,
-        speculative_tokens=best.speculative_tokens,
+        tokens_per_second=stages[-1].tokens_per_second,
+        speedup=stages[-1].speedup,
+        acceptance_length=_speculation(by_length[best]).acceptance_length,
+        speculative_tokens=best,
         kl=divergence.kl,
         top1_agreement=divergence.top1_agreement,
         kl_tokens=divergence.tokens,
         kl_by_prompt=divergence.kl_by_example,
-        stages=stage_gains(speeds),
-        speculation=speculation,
+        stages=stages,
+        prompts=len(baseline.completions),
+        speculation=[_speculation(timing) for timing in by_length.values()],
         device=describe(trial.device),
         baseline_dtype=str(dtype).removeprefix("torch."),
         compiled=trial.compiled,
@@ -105,17 +102,41 @@ def measure(source: Source, optimized: Optimized, trial: Trial, progress: Progre
     )
 
 
-def _answers_with_states(engine: EmbeddedEngine, trial: Trial) -> list[Example]:
+def _time_target(
+    optimized: Optimized, trial: Trial, progress: Progress
+) -> tuple[dict[int, Timing], list[Example], frozenset[int]]:
+    """Timings by speculation length, answers with their states for the KL, and the stop tokens."""
+    progress("Loading the target and draft")
+    engine = optimized.load_engine(trial.device, draft=any(trial.lengths), compiled=trial.compiled)
+    lengths = sorted({0, *trial.lengths})
+    by_length = {n: Timing(replace(trial.decoding, speculative_tokens=n)) for n in lengths}
+    contenders = [(engine.generate, timing) for timing in by_length.values()]
+    race(contenders, trial.prompts, 0.5 * trial.seconds, "Timing the target", progress)
+    progress("Answering for the KL")
     decoding = replace(trial.decoding, batch_size=8, keep_states=())
-    return [c.as_example() for c in engine.generate(trial.prompts[: trial.kl_prompts], decoding)]
+    answers = engine.generate(trial.prompts[: trial.kl_prompts], decoding)
+    return by_length, [answer.as_example() for answer in answers], engine.stop_tokens
 
 
-def _speculation(length: int, contender: Contender) -> Speculation:
-    acceptance = Acceptance.of(contender.completions, length)
+def _time_engine(
+    original: PreTrainedModel, stop_tokens: frozenset[int], trial: Trial, progress: Progress
+) -> Timing:
+    progress("Loading the original")
+    engine = EmbeddedEngine(
+        original, device=trial.device, stop_tokens=stop_tokens, compiled=trial.compiled
+    )
+    timing, stage = Timing(trial.decoding), "Timing the original in the engine"
+    race([(engine.generate, timing)], trial.prompts, 0.1 * trial.seconds, stage, progress)
+    return timing
+
+
+def _speculation(timing: Timing) -> Speculation:
+    length = timing.decoding.speculative_tokens
+    acceptance = Acceptance.of(timing.completions, length)
     return Speculation(
         speculative_tokens=length,
-        tokens_per_second=contender.tokens_per_second,
+        tokens_per_second=timing.tokens_per_second(),
         acceptance_length=acceptance.length,
         acceptance_by_position=acceptance.rates,
-        prompts=len(contender.completions),
+        prompts=len(timing.completions),
     )

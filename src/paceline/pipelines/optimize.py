@@ -2,7 +2,9 @@
 
 import gc
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -46,7 +48,8 @@ def optimize(
         source = Source.open(model)
     most = int(budget * _PROMPTS_A_SECOND[device.type]) + 100
     prompts = load_prompts(data, source, most) if data is not None else None
-    time = clock.allot(Costs.estimate(source, device), str(model))
+    typical = median(map(len, prompts.held_out)) if prompts else 100
+    time = clock.allot(Costs.estimate(source, device), typical, str(model))
 
     with staged(out, overwrite) as folder:
         with clock.paused():
@@ -54,6 +57,7 @@ def optimize(
         result, verifier = Optimized(folder, source.name), Optimized(out, source.name).target
         _write_target(source, result.target, progress)
         prompts, training = _write_draft(source, result, prompts, time, device, progress)
+        result.write_manifest()  # From here on, a failure keeps the work.
         gc.collect()
 
         trial = Trial(prompts.held_out, Decoding(128), _SPECULATION_LENGTHS, device, time.compiled)
@@ -84,7 +88,7 @@ def _write_target(source: Source, folder: Path, progress: Progress) -> None:
     progress("Quantizing")
     model = source.load()
     quantize(model)
-    save_quantized(model, folder)
+    save_quantized(model, folder, on_progress=partial(progress, "Exporting the target"))
     source.tokenizer.save_pretrained(folder)
 
 

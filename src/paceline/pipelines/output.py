@@ -1,6 +1,7 @@
 """The folder that `optimize` writes: building it safely, and opening it again."""
 
 import json
+import logging
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from paceline.draft import load_draft
+from paceline.pipelines.source import load_tokenizer
 from paceline.quant import load_quantized
 from paceline.seqpack import InputError
 from paceline.specdecode import EmbeddedEngine
@@ -21,6 +23,7 @@ from paceline.specdecode import EmbeddedEngine
 FORMAT_VERSION = 1
 _MANIFEST = "paceline.json"
 _STAGING = ".paceline-partial"
+_log = logging.getLogger(__name__)
 
 
 def check_output(out: Path, overwrite: bool) -> None:
@@ -40,11 +43,17 @@ def check_output(out: Path, overwrite: bool) -> None:
 
 @contextmanager
 def staged(out: Path, overwrite: bool) -> Iterator[Path]:
-    """Yield a folder whose contents move into `out` on success. A failure changes nothing there."""
+    """Yield a folder whose contents move into `out` on success.
+
+    A failure leaves the rest of `out` as it was. It deletes the folder, unless that has a manifest.
+    """
     staging, created = out / _STAGING, not out.exists()
     new, old = staging / "new", staging / "old"
 
     def clean_up() -> None:
+        if (new / _MANIFEST).exists():
+            _log.warning("The target and draft are kept in %s, until the next run there.", new)
+            return
         shutil.rmtree(staging, ignore_errors=True)
         if created:
             with suppress(OSError):  # It holds the result.
@@ -117,7 +126,7 @@ class Optimized:
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         with self._reading():
-            return AutoTokenizer.from_pretrained(self.target, trust_remote_code=False)
+            return load_tokenizer(self.target)
 
     def load_engine(self, device: torch.device, *, draft: bool, compiled: bool) -> EmbeddedEngine:
         with self._reading():

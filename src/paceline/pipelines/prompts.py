@@ -81,5 +81,9 @@ def _hold_out(prompts: Iterable[Prompt], source: Source, origin: str) -> Prompts
             f"{origin} has {len(usable)} of the 2 different prompts, of up to {longest} tokens, "
             "that it takes to train and to test. Give --data a file with hundreds."
         )
+    if max(map(max, usable)) >= source.config.vocab_size:
+        raise InputError(
+            f"The tokenizer of {source.name} has more tokens than its model. Fix the pair."
+        )
     held = min(max(len(usable) // 10, 1), _MOST_HELD_OUT)
     return Prompts(usable[held:], usable[:held], len(distinct) - len(usable))

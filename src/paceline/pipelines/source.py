@@ -1,11 +1,13 @@
 """The user's model: finding it, and refusing early what cannot be optimized."""
 
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -23,7 +25,12 @@ _WEIGHTS = "model*.safetensors"
 
 
 def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return textwrap.shorten(str(error), 200)
+
+
+def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
+    # Mistral's own format has no chat template, and is preferred wherever vLLM is installed.
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False, mistral_format=False)
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,8 @@ class Source:
             )
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
+            tokenizer = load_tokenizer(name)
+        except (OSError, ValueError, StrictDataclassError) as error:
             if local:
                 raise InputError(f"Cannot read the model in {model}: {_reason(error)}") from error
             raise InputError(
@@ -79,7 +86,7 @@ class Source:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
             )
-        except (OSError, SafetensorError) as error:
+        except (OSError, RuntimeError, SafetensorError) as error:
             raise InputError(f"Cannot read the weights of {self.name}: {_reason(error)}") from error
         model, info = loaded
         if missing := sorted(info["missing_keys"]):  # transformers fills them in at random.

@@ -8,30 +8,26 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from paceline.pipelines.progress import Progress
-from paceline.specdecode import Completion, Decoding, EmbeddedEngine
+from paceline.specdecode import Completion, Decoding
 
 Generate = Callable[[Sequence[list[int]], Decoding], list[Completion]]
 
 
 @dataclass
-class Contender:
-    generate: Generate
+class Timing:
     decoding: Decoding
-    seconds: float = 0.0
+    seconds: list[float] = field(default_factory=list)  # for each batch
     completions: list[Completion] = field(default_factory=list)
 
-    @classmethod
-    def on(cls, engine: EmbeddedEngine, decoding: Decoding, guesses: int = 0) -> "Contender":
-        return cls(engine.generate, replace(decoding, speculative_tokens=guesses))
-
-    @property
-    def tokens_per_second(self) -> float:
-        """New tokens over the whole time, the prompt's pass included."""
-        return sum(len(completion.token_ids) for completion in self.completions) / self.seconds
+    def tokens_per_second(self, batches: int | None = None) -> float:
+        """New tokens over the whole time, prompts included, in the first `batches` or in all."""
+        seconds = self.seconds[:batches]
+        completions = self.completions[: len(seconds) * self.decoding.batch_size]
+        return sum(len(completion.token_ids) for completion in completions) / sum(seconds)
 
 
 def race(
-    contenders: Sequence[Contender],
+    contenders: Sequence[tuple[Generate, Timing]],
     prompts: Sequence[list[int]],
     seconds: float,
     stage: str,
@@ -41,17 +37,17 @@ def race(
 
     Runs at least one batch, and no further one that would end after `seconds`.
     """
-    started, size = time.monotonic(), contenders[0].decoding.batch_size
+    started, size = time.monotonic(), contenders[0][1].decoding.batch_size
     progress(stage, 0)
-    for contender in contenders:  # Kernels load on first use.
-        contender.generate([prompts[0][:8]], replace(contender.decoding, max_new_tokens=2))
+    for generate, timing in contenders:  # Kernels load on first use.
+        generate([prompts[0][:8]], replace(timing.decoding, max_new_tokens=2))
     longest = 0.0
     for first in range(0, len(prompts), size):
         batch, batch_started = prompts[first : first + size], time.monotonic()
-        for contender in contenders:
+        for generate, timing in contenders:
             began = time.perf_counter()
-            contender.completions += contender.generate(batch, contender.decoding)
-            contender.seconds += time.perf_counter() - began
+            timing.completions += generate(batch, timing.decoding)
+            timing.seconds.append(time.perf_counter() - began)
         elapsed = time.monotonic() - started
         longest = max(longest, time.monotonic() - batch_started)
         progress(stage, min(max((first + size) / len(prompts), elapsed / seconds), 1))

@@ -13,20 +13,19 @@ class Stage:
     speedup: float  # over the first stage
     gain: float  # over the stage before
     share_of_gain: float
-    prompts: int
 
 
-def stage_gains(speeds: Mapping[str, tuple[float, int]]) -> list[Stage]:
-    """Compare each stage's `(tokens/s, prompts timed)` with the one before it.
+def stage_gains(speeds: Mapping[str, float]) -> list[Stage]:
+    """Compare each stage's tokens/s with the one before it.
 
     Gains multiply, so a stage's share is that of its logarithm. One that loses speed has none.
     """
-    rates = [rate for rate, _ in speeds.values()]
+    rates = list(speeds.values())
     gains = [rate / before for rate, before in zip(rates, rates[:1] + rates, strict=False)]
     logs = [max(math.log(gain), 0.0) for gain in gains]
     return [
-        Stage(name, rate, rate / rates[0], gain, log / (sum(logs) or 1), prompts)
-        for (name, (rate, prompts)), gain, log in zip(speeds.items(), gains, logs, strict=True)
+        Stage(name, rate, rate / rates[0], gain, log / (sum(logs) or 1))
+        for (name, rate), gain, log in zip(speeds.items(), gains, logs, strict=True)
     ]
 
 
@@ -50,6 +49,7 @@ class Measurement:
     kl_tokens: int
     kl_by_prompt: list[float]
     stages: list[Stage]
+    prompts: int  # that the stages were timed on
     speculation: list[Speculation]
     device: str
     baseline_dtype: str
@@ -82,7 +82,7 @@ class Measurement:
         sampling = f"temperature {self.temperature:g}" if self.temperature else "greedy"
         return (
             f"{self.device}. Batch {self.batch_size}, {sampling}, "
-            f"up to {self.max_new_tokens} new tokens"
+            f"up to {self.max_new_tokens} new tokens. Prompts timed: {self.prompts}"
         )
 
 

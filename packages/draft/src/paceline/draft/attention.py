@@ -14,13 +14,15 @@ class MultiStepAttention:
     Sequences are taken one by one, so the cost follows the sum of their squared lengths.
     """
 
-    def __init__(self, batch: PackedBatch, rows: Tensor, keys: Tensor, values: Tensor) -> None:
+    def __init__(
+        self, batch: PackedBatch, rows: Tensor, keys: Tensor, values: Tensor, window: int | None
+    ) -> None:
         """`rows` has one index for each scored token. `keys` and `values` cover every token."""
-        self.counts = batch.scored_lengths
+        self.counts, self.window = batch.scored_lengths, window or 2**31
         self.keys = keys.transpose(0, 1).split(batch.lengths, 1)  # each [kv heads, length, size]
         self.values = values.transpose(0, 1).split(batch.lengths, 1)
-        self.masks = [  # each [rows, 1, length]
-            torch.where(key_at <= row_at[:, None, None], 0.0, -torch.inf)
+        self.distances = [  # each [rows, 1, length]
+            row_at[:, None, None] - key_at
             for row_at, key_at in zip(
                 batch.position_ids[rows].split(self.counts),
                 batch.position_ids.split(batch.lengths),
@@ -39,10 +41,13 @@ class MultiStepAttention:
 
         mixed, own_weights = [], []
         queries, extras = q.split(self.counts, 1), own_scores.split(self.counts, 1)
-        for query, extra, keys, values, mask in zip(
-            queries, extras, self.keys, self.values, self.masks, strict=True
+        for query, extra, keys, values, distance in zip(
+            queries, extras, self.keys, self.values, self.distances, strict=True
         ):
-            scores = torch.einsum("hrgd,hld->hrgl", query, keys) + mask
+            visible = (distance >= 0) & (distance + len(own) < self.window)
+            scores = torch.einsum("hrgd,hld->hrgl", query, keys) + torch.where(
+                visible, 0, -torch.inf
+            )
             weights = torch.cat([scores, extra], -1).softmax(-1)
             shared, mine = weights.split([keys.shape[1], len(own)], -1)
             mixed.append(torch.einsum("hrgl,hld->hrgd", shared.to(values.dtype), values))

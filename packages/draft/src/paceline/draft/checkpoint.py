@@ -1,11 +1,12 @@
 """Draft checkpoints in the speculators format, which vLLM loads."""
 
 import json
+import shutil
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import LlamaConfig, PreTrainedConfig
+from transformers import MistralConfig, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from paceline.draft.config import LAYER_FIELDS, Eagle3Config
@@ -60,6 +61,8 @@ def save_draft(
         },
     }
     (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
+    # safetensors leaves a file to its owner alone, which would shut out a server's account.
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
 def load_draft(folder: str | Path) -> Eagle3:
@@ -70,8 +73,9 @@ def load_draft(folder: str | Path) -> Eagle3:
             raise InputError(
                 f"{folder} has {key}={description.get(key)}. Paceline runs drafts with {expected}."
             )
+    layer = description["transformer_layer_config"]
     config = Eagle3Config(
-        LlamaConfig.from_dict(description["transformer_layer_config"]),
+        MistralConfig(num_hidden_layers=1, **{name: layer[name] for name in LAYER_FIELDS}),
         tuple(description["eagle_aux_hidden_state_layer_ids"]),
         description["draft_vocab_size"],
     )

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import LlamaConfig, PreTrainedConfig
+from transformers import MistralConfig, PreTrainedConfig
 
 LAYER_FIELDS = (
     "hidden_size",
@@ -16,6 +16,7 @@ LAYER_FIELDS = (
     "vocab_size",
     "max_position_embeddings",
     "rope_parameters",
+    "sliding_window",
 )
 
 
@@ -32,13 +33,19 @@ def default_taps(num_layers: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Eagle3Config:
-    layer: PreTrainedConfig  # the one decoder layer, which is Llama's whatever the target is
+    # The one decoder layer is Llama's whatever the target is. Mistral's config describes the same
+    # layer, and also allows a window, and a number of heads that does not divide the width.
+    layer: PreTrainedConfig
     taps: tuple[int, ...]  # indices into transformers' `hidden_states`
     draft_vocab_size: int
 
     @classmethod
     def for_target(cls, target: PreTrainedConfig, draft_vocab_size: int) -> "Eagle3Config":
-        """Take the widths and rotary settings of `target`."""
+        """Take the widths, rotary settings and attention window of `target`."""
         fields: Any = {name: copy.deepcopy(getattr(target, name, None)) for name in LAYER_FIELDS}
-        layer = LlamaConfig(num_hidden_layers=1, **fields)
+        if "full_attention" in (getattr(target, "layer_types", None) or ()):
+            fields["sliding_window"] = (
+                None  # vLLM gives a draft the window only if all layers slide.
+            )
+        layer = MistralConfig(num_hidden_layers=1, **fields)
         return cls(layer, default_taps(target.num_hidden_layers), draft_vocab_size)

@@ -7,7 +7,11 @@ row, and an engine over its cache. Module names are those of the checkpoint.
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding, rotate_half
+from transformers.models.mistral.modeling_mistral import (
+    MistralMLP,
+    MistralRotaryEmbedding,
+    rotate_half,
+)
 
 from paceline.draft.config import Eagle3Config
 
@@ -32,7 +36,7 @@ class _Layer(nn.Module):
         self.input_layernorm, self.hidden_norm = _norm(config), _norm(config)
         self.self_attn = _Projections(config)
         self.post_attention_layernorm = _norm(config)
-        self.mlp = LlamaMLP(config)
+        self.mlp = MistralMLP(config)
 
 
 class Eagle3(nn.Module):
@@ -49,7 +53,7 @@ class Eagle3(nn.Module):
         self.layers = nn.ModuleList([_Layer(config.layer)])
         self.norm = _norm(config.layer)
         self.lm_head = nn.Linear(width, config.draft_vocab_size, bias=False)
-        self.rotary = LlamaRotaryEmbedding(config.layer)  # type: ignore[arg-type]
+        self.rotary = MistralRotaryEmbedding(config.layer)  # type: ignore[arg-type]
         # Offsets: target id = draft id + d2t[draft id].
         self.d2t = nn.Buffer(torch.zeros(config.draft_vocab_size, dtype=torch.long))
 

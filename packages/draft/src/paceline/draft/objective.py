@@ -51,10 +51,10 @@ class Eagle3Objective:
             # Rows that read past their sequence's end are never reached, nor seen by one that is.
             return self.embedding[batch.input_ids[indices % len(batch.input_ids)]].to(dtype)
 
-        hidden = draft.combine(batch.features["taps"].to(dtype))
+        hidden = draft.combine(batch.features["taps"].to(dtype)).to(dtype)  # Undoes autocast.
         everywhere = torch.arange(len(hidden), device=hidden.device)
         q, k, v = draft.project(embed(everywhere + 1), hidden, batch.position_ids)
-        attend = MultiStepAttention(batch, rows, k, v)
+        attend = MultiStepAttention(batch, rows, k, v, draft.config.layer.sliding_window)
         hidden = draft.finish(hidden[rows], attend(q[rows], [], []))
 
         states, keys, values = [hidden], [], []

@@ -2,17 +2,17 @@
 
 import copy
 import json
-from collections.abc import Iterable
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import torch
 import torch.nn.functional as F
-from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from paceline.quant.packing import unpack
 from paceline.quant.quantizers import quantized_layers
 from paceline.quant.stream import compressed_weights
 from paceline.seqpack import InputError
@@ -33,12 +33,23 @@ class Int8Linear(nn.Module):
         return F.linear(x, self.weight * self.scale.to(x.dtype), self.bias)
 
 
-def save_quantized(model: PreTrainedModel, folder: str | Path, shard_bytes: int = 2**31) -> None:
+def save_quantized(
+    model: PreTrainedModel,
+    folder: str | Path,
+    shard_bytes: int = 2**31,
+    on_progress: Callable[[float], object] = lambda done: None,
+) -> None:
     """Write a model that `quantize` prepared, holding at most one shard beside it."""
-    folder = Path(folder)
+    folder, quantized = Path(folder), quantized_layers(model)
     folder.mkdir(parents=True, exist_ok=True)
-    _save_shards(compressed_weights(model), folder, shard_bytes)
-    quantized = quantized_layers(model)
+
+    def reported() -> Iterator[tuple[str, Tensor]]:
+        total = len(list(model.parameters())) + 2 * len(quantized)
+        for count, item in enumerate(compressed_weights(model), 1):
+            yield item
+            on_progress(count / total)
+
+    _save_shards(reported(), folder, shard_bytes)
     linear = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
@@ -50,6 +61,10 @@ def save_quantized(model: PreTrainedModel, folder: str | Path, shard_bytes: int 
         "ignore": [name for name in linear if name not in quantized],
     }
     config.save_pretrained(folder)
+    for file in folder.glob(
+        "*.safetensors"
+    ):  # Left to their owner, they shut out a server's account.
+        shutil.copymode(folder / "config.json", file)
     # save_pretrained refuses settings that many published models have, such as an unused top_p.
     model.generation_config.to_json_file(folder / "generation_config.json")
 
@@ -92,7 +107,7 @@ def load_quantized(folder: str | Path) -> PreTrainedModel:
         weights |= load_file(file)
     for name, layer in list(model.named_modules()):
         if (packed := weights.pop(f"{name}.weight_packed", None)) is not None:
-            levels = unpack_from_int32(packed, 8, torch.Size(weights.pop(f"{name}.weight_shape")))
+            levels = unpack(packed, columns=int(weights.pop(f"{name}.weight_shape")[1]))
             scale = weights.pop(f"{name}.weight_scale")
             weights |= {f"{name}.weight": levels, f"{name}.scale": scale}
             model.set_submodule(name, Int8Linear(levels, scale, layer.bias))

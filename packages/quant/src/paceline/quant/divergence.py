@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from paceline.seqpack import Example, linear_kl
@@ -20,23 +19,20 @@ class Divergence:
 
 
 @torch.no_grad()
-def measure_divergence(
-    original: PreTrainedModel, examples: Iterable[Example], head: Tensor | None = None
-) -> Divergence:
+def measure_divergence(original: PreTrainedModel, examples: Iterable[Example]) -> Divergence:
     """Compare predictions of each example's masked tokens, and of the token after its end.
 
     `features["final"]` holds what the quantized model's head read at each token, so the figure is
-    that of whichever engine produced it. `head` is that head's weight, if not the original's.
+    that of whichever engine produced it. Heads are not quantized, so the original's serves both.
     """
-    reference_head = original.get_output_embeddings().weight.float()
-    head = reference_head if head is None else head.to(reference_head)
+    head = original.get_output_embeddings().weight.float()
     sums, counts, agreed = [], [], 0
     for example in examples:
         rows = F.pad(example.loss_mask[1:], (0, 1), value=True).nonzero()[:, 0]
         tokens = example.input_ids[None].to(original.device)
         reference = original.base_model(tokens, use_cache=False).last_hidden_state[0, rows].float()
         states = example.features["final"][rows].to(reference)
-        kl, agrees = linear_kl(states, head, reference, reference_head)
+        kl, agrees = linear_kl(states, head, reference, head)
         sums.append(float(kl))
         counts.append(len(rows))
         agreed += int(agrees.sum())

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from torch import Tensor, nn
 
+from paceline.quant.packing import pack
 from paceline.quant.quantizers import INT8_MAX, quantized_layers
 
 
@@ -24,6 +24,6 @@ def compressed_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         quantizer = layers[owner].weight_quantizer
         scale = quantizer.amax / INT8_MAX
         levels = (quantizer(parameter.float()) / scale).round().to(torch.int8)
-        yield f"{name}_packed", pack_to_int32(levels, num_bits=8)
+        yield f"{name}_packed", pack(levels)
         yield f"{name}_scale", scale.to(parameter.dtype)
         yield f"{name}_shape", torch.tensor(parameter.shape)

@@ -68,7 +68,7 @@ class Batch:
             result = self.target(tokens, span, self.layer_caches, self.taps)
             self._keep(completion, result, 0, span.length)
             if following.shape == tokens.shape:  # More of the prompt follows, for the draft too.
-                self._propose([slot], result, following, span, [0])
+                self._propose([slot], result, following, span, [span.length - 1])
         first = self._choose(result.final[:, -1:])
         self._commit(slot, first[0].tolist())
         self._propose([slot], result, torch.cat([following, first], 1), span, [span.length - 1])

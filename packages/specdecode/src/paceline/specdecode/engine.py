@@ -88,6 +88,8 @@ class EmbeddedEngine:
                     f"Prompt {number} has {len(prompt)} tokens. "
                     f"This model takes from 1 to {self.context_length - 1}."
                 )
+            if min(prompt) < 0 or max(prompt) >= self.target.config.vocab_size:
+                raise InputError(f"Prompt {number} has a token outside the model's vocabulary.")
         if decoding.speculative_tokens:
             if self.proposer is None:
                 raise InputError("speculative_tokens needs an engine with a draft.")

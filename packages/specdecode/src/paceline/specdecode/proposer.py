@@ -23,7 +23,8 @@ class _Step(nn.Module):
         self, embeddings: Tensor, hidden: Tensor, positions: Tensor, cache: Tensor, places: Tensor
     ) -> tuple[Tensor, Tensor]:
         q, k, v = self.draft.project(embeddings, hidden, positions)
-        attended = ops.attention(q, k, v, cache, places, q.shape[-1] ** -0.5, None)
+        window = self.draft.config.layer.sliding_window
+        attended = ops.attention(q, k, v, cache, places, q.shape[-1] ** -0.5, window)
         hidden = self.draft.finish(hidden, attended)
         return hidden, self.draft.vocabulary[self.draft.lm_head(hidden).argmax(-1)]
 

@@ -24,6 +24,11 @@ def check_supported(config: PreTrainedConfig) -> None:
             f"{config.name_or_path} is a {config.model_type} model. "
             f"Paceline runs these model types: {', '.join(MODEL_TYPES)}."
         )
+    if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        raise InputError(
+            f"{config.name_or_path} has {rope} rotary scaling, which changes with a pass's length, "
+            "so a draft would change its output. Use a model with fixed scaling, such as yarn."
+        )
 
 
 class Pass(NamedTuple):

@@ -7,7 +7,6 @@ panel, in the bytes that the cache's shape gives to those 16 positions.
 from typing import Any
 
 import numpy as np
-import torch
 from numba import int64, njit, prange
 from torch import Tensor
 
@@ -113,7 +112,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, places: Tensor, scale: float, window: int
 ) -> Tensor:
     """See `ops.attention`. The head size and the cache's length must be multiples of 32."""
-    out, stored, rows = torch.empty(q.shape), cache.numpy(), places.numpy()
+    out, stored, rows = q.new_empty(q.shape), cache.numpy(), places.numpy()
     _store(k.contiguous().numpy(), v.contiguous().numpy(), stored, rows)
     _attention(q.contiguous().numpy(), stored, rows, out.numpy(), scale, window)
     return out

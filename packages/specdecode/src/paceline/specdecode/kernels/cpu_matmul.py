@@ -45,6 +45,6 @@ def matmul(x: Tensor, panels: Tensor) -> Tensor:
     rows, depth = x.shape
     if depth != panels.shape[1] or x.dtype != torch.float32:
         raise ValueError(f"expected float32 rows of {panels.shape[1]}, got {x.dtype} of {depth}")
-    out = torch.empty(rows, panels.shape[0] * LANES)
+    out = x.new_empty(rows, panels.shape[0] * LANES)
     _matmul(x.contiguous().numpy(), panels.numpy(), out.numpy())
     return out

@@ -3,6 +3,8 @@
 It is written as LLVM vector code, which lowers to AVX2, AVX-512 or NEON. Weights are widened to
 float32 in registers, so memory is read at their stored width. Each output adds its terms in
 order of depth whatever the number of rows, so a token's result never depends on its batch.
+
+Numba's cache does not see a change here from the modules that call it: delete their `.nbi` files.
 """
 
 from collections.abc import Sequence
