@@ -45,7 +45,7 @@ def test_the_report_holds_a_close_target_a_draft_that_learned_and_the_fastest_le
 def test_greedy_output_is_the_same_with_the_draft(answers):
     drafted, plain = answers
     assert [c.token_ids for c in drafted] == [c.token_ids for c in plain]
-    assert Acceptance.of(drafted, GUESSES).length > 1.1
+    assert sum(Acceptance.of(drafted, GUESSES).accepted_by_position) >= 10
 
 
 def test_transformers_loads_the_target_and_chooses_the_same_tokens(optimized, answers):
