@@ -32,7 +32,7 @@ def run(given: argparse.Namespace) -> bool:
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit / 1e9
 
-    figures = [  # name, measured, least, most
+    figures: list[tuple[str, float, Any, Any]] = [  # name, measured, least, most
         ("Speedup over transformers", bench["speedup"], 3, None),
         ("Acceptance length", bench["acceptance_length"], 2, None),
         ("KL, nats a token", bench["kl"], None, 0.02),
