@@ -32,7 +32,9 @@ lint: install
 	$(RUN) lint-imports --no-cache
 	$(EXPORT) | diff pins.txt - || { echo "pins.txt is stale: run make pins"; exit 1; }
 
+# From scratch, as in a fresh clone: an existing lock would keep its older choices.
 pins: $(UV)
+	rm -f uv.lock
 	$(EXPORT) > pins.txt
 
 install: $(UV)
