@@ -38,9 +38,7 @@ def _speed_by_length(axes: Axes, report: Report) -> None:
 
 
 def _acceptance(axes: Axes, report: Report) -> None:
-    measured = report.measurement
-    by_length = {s.speculative_tokens: s for s in measured.speculation}
-    rates = by_length[measured.speculative_tokens or max(by_length)].acceptance_by_position
+    rates = report.measurement.speculation[-1].acceptance_by_position  # the longest run tried
     positions = range(1, len(rates) + 1)
     axes.bar_label(axes.bar(positions, rates, color=_BLUE), fmt="{:.0%}")
     axes.set(xlabel="position of the guess", ylabel="passes that accept it", xticks=positions)
@@ -68,7 +66,7 @@ def _loss(axes: Axes, report: Report) -> None:
 _PLOTS: dict[str, Callable[[Axes, Report], None]] = {
     "Speed by stage": _speed_by_stage,
     "Speed by speculation length": _speed_by_length,
-    "Acceptance by position": _acceptance,
+    "Acceptance by position, at the longest length": _acceptance,
     "KL from the original": _kl,
     "Draft training loss": _loss,
 }
