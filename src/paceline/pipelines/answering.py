@@ -54,19 +54,18 @@ def answer(
 def _rounds(
     engine: EmbeddedEngine, prompts: list[list[int]], seconds: float, room: float, costs: Costs
 ) -> Iterator[Completion]:
-    device, taps = engine.target.device, default_taps(engine.target.config.num_hidden_layers)
-    new_tokens = _ANSWER_TOKENS[device.type]
-    cache = engine.cache_bytes(max(map(len, prompts)) + new_tokens)
-    in_memory = free_bytes(device) * _DEVICE_MEMORY_SHARE[device.type] / cache
+    target, device = engine.target, engine.target.device
+    taps, new_tokens = default_taps(target.config.num_hidden_layers), _ANSWER_TOKENS[device.type]
     length = mean(map(len, prompts)) + new_tokens
-    states = (
-        length * (len(taps) + 1) * engine.target.config.hidden_size * engine.target.dtype.itemsize
+    cache = engine.cache_bytes(max(map(len, prompts)) + new_tokens)
+    states = length * (len(taps) + 1) * target.config.hidden_size * target.dtype.itemsize
+    limits = (
+        free_bytes(device) * _DEVICE_MEMORY_SHARE[device.type] / cache,
+        room / 2 / states,  # Unfinished answers hold states too, and are copied at the end.
+        seconds / costs.batched_token / length,
+        _LARGEST_BATCH[device.type],
     )
-    in_time = seconds / costs.batched_token / length
-    # Unfinished answers hold states too, and are copied at the end.
-    batch_size = max(
-        int(min(in_memory, room / 2 / states, in_time, _LARGEST_BATCH[device.type])), 1
-    )
+    batch_size = max(int(min(limits)), 1)
     for seed, temperature in enumerate(_ROUND_TEMPERATURES):
         decoding = Decoding(new_tokens, temperature, 0, batch_size, seed, keep_states=taps)
         yield from engine.stream(prompts, decoding)

@@ -130,11 +130,9 @@ class Optimized:
 
     def load_engine(self, device: torch.device, *, draft: bool, compiled: bool) -> EmbeddedEngine:
         with self._reading():
-            target, proposer = (
-                load_quantized(self.target),
-                load_draft(self.draft) if draft else None,
-            )
-        engine = EmbeddedEngine(target, proposer, device=device, compiled=compiled)
+            target = load_quantized(self.target)
+            draft_model = load_draft(self.draft) if draft else None
+        engine = EmbeddedEngine(target, draft_model, device=device, compiled=compiled)
         if (end := self.load_tokenizer().eos_token_id) is not None:
             engine.stop_tokens |= {end}  # as in vLLM
         return engine

@@ -45,9 +45,8 @@ class MultiStepAttention:
             queries, extras, self.keys, self.values, self.distances, strict=True
         ):
             visible = (distance >= 0) & (distance + len(own) < self.window)
-            scores = torch.einsum("hrgd,hld->hrgl", query, keys) + torch.where(
-                visible, 0, -torch.inf
-            )
+            mask = torch.where(visible, 0, -torch.inf)
+            scores = torch.einsum("hrgd,hld->hrgl", query, keys) + mask
             weights = torch.cat([scores, extra], -1).softmax(-1)
             shared, mine = weights.split([keys.shape[1], len(own)], -1)
             mixed.append(torch.einsum("hrgl,hld->hrgd", shared.to(values.dtype), values))

@@ -44,8 +44,7 @@ class Eagle3Config:
         """Take the widths, rotary settings and attention window of `target`."""
         fields: Any = {name: copy.deepcopy(getattr(target, name, None)) for name in LAYER_FIELDS}
         if "full_attention" in (getattr(target, "layer_types", None) or ()):
-            fields["sliding_window"] = (
-                None  # vLLM gives a draft the window only if all layers slide.
-            )
+            # vLLM gives a draft the window only if all layers slide.
+            fields["sliding_window"] = None
         layer = MistralConfig(num_hidden_layers=1, **fields)
         return cls(layer, default_taps(target.num_hidden_layers), draft_vocab_size)

@@ -61,9 +61,8 @@ def save_quantized(
         "ignore": [name for name in linear if name not in quantized],
     }
     config.save_pretrained(folder)
-    for file in folder.glob(
-        "*.safetensors"
-    ):  # Left to their owner, they shut out a server's account.
+    # safetensors leaves a file to its owner alone, which would shut out a server's account.
+    for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", file)
     # save_pretrained refuses settings that many published models have, such as an unused top_p.
     model.generation_config.to_json_file(folder / "generation_config.json")
