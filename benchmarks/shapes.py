@@ -34,12 +34,18 @@ MODELS = {
 }
 
 
-def run(name: str, batch_size: int, new_tokens: int) -> dict[str, Any]:
-    device, (family, sizes) = default_device(), MODELS[name]
+def random_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    family, sizes = MODELS[name]
     config = AutoConfig.for_model(family, **dict(zip(SIZES, sizes, strict=True)))
     torch.manual_seed(0)
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=compute_dtype(device)).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def run(name: str, batch_size: int, new_tokens: int) -> dict[str, Any]:
+    device = default_device()
+    model = random_model(name, device, compute_dtype(device))
+    config = model.config
     prompts = torch.randint(config.vocab_size, (batch_size, 96)).tolist()
 
     def speed(generate: Generate, decoding: Decoding) -> float:

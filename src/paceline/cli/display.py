@@ -62,9 +62,11 @@ class StageDisplay:
             self.stage, self.started, self.logged = stage, now, now
             self.task = self.bar.add_task(stage, total=None if done is None else 1, status="")
         self.note = f", {note}" if note else ""
-        if done:
-            left = show_duration((now - self.started) * (1 - done) / done)
-            status = f"{done:.0%}, {left} left{self.note}"
+        if done or note:
+            status = note
+            if done:
+                left = show_duration((now - self.started) * (1 - done) / done)
+                status = f"{done:.0%}, {left} left{self.note}"
             self.bar.update(self.task, completed=done, status=status)
             if self.bar.disable and now - self.logged > _LOG_SECONDS:
                 self.console.print(f"{stage}: {status}", soft_wrap=True)

@@ -1,5 +1,6 @@
 """`paceline bench`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from paceline.pipelines.machine import default_device, has_compiler
@@ -16,6 +17,7 @@ def bench(
     folder: str | Path,
     data: str | Path,
     *,
+    columns: Mapping[str, str] | None = None,
     limit: int | None = 10,
     draft: bool = True,
     temperature: float = 0.0,
@@ -26,8 +28,8 @@ def bench(
     """Measure what `optimize` wrote to `folder` beside its original, on `limit` prompts."""
     optimized = Optimized.open(folder)
     decoding = Decoding(max_new_tokens, temperature, batch_size=batch_size, seed=0)
-    prompts = read_prompts(data)[:limit]
-    source = Source.open(optimized.model)
+    prompts = read_prompts(data, columns, limit)
+    source = Source.open(optimized.model).for_engine()
     tokens = [prompt.encode(source.tokenizer) for prompt in prompts]
     lengths = [optimized.speculative_tokens if draft else 0]
     trial = Trial(tokens, decoding, lengths, default_device(), has_compiler())

@@ -17,14 +17,17 @@ from paceline.seqpack import InputError
 from paceline.specdecode import compute_dtype
 
 
+def available_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def default_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    if not has_compiler():
+    """The device for the engine."""
+    if torch.cuda.is_available() and not has_compiler():
         raise InputError(
             "The GPU kernels need g++ and Python's headers. Install g++ and python3-dev."
         )
-    return torch.device("cuda")
+    return available_device()
 
 
 def describe(device: torch.device) -> str:

@@ -1,6 +1,7 @@
 """`paceline optimize`: the main job."""
 
 import gc
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ def optimize(
     out: str | Path,
     *,
     data: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
     budget: float = 600,
     overwrite: bool = False,
     progress: Progress = silent,
@@ -45,9 +47,9 @@ def optimize(
     out, device, clock = Path(out).resolve(), default_device(), Budget(budget, started)
     check_output(out, overwrite)
     with clock.paused():
-        source = Source.open(model)
+        source = Source.open(model).for_engine()
     most = int(budget * _PROMPTS_A_SECOND[device.type]) + 100
-    prompts = load_prompts(data, source, most) if data is not None else None
+    prompts = load_prompts(data, source, most, columns) if data is not None else None
     typical = median(map(len, prompts.held_out)) if prompts else 100
     time = clock.allot(Costs.estimate(source, device), typical, str(model))
 

@@ -1,9 +1,9 @@
 """The prompts of a run: the user's or the model's own, with some held out."""
 
+import hashlib
 import json
-import random
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from paceline.pipelines.budget import Costs
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.source import Source
-from paceline.seqpack import InputError, Prompt, read_prompts
+from paceline.seqpack import InputError, Prompt, stream_prompts
 from paceline.specdecode import Decoding, EmbeddedEngine
 
 _LONGEST = 2048  # tokens. Every slot of the cache is as long as the longest prompt.
@@ -31,11 +31,17 @@ class Prompts:
     too_long: int  # how many were left out
 
 
-def load_prompts(data: str | Path, source: Source, most: int) -> Prompts:
-    """Read `data`, and keep a random `most` of its prompts."""
-    prompts = list({json.dumps([p.messages, p.tools]): p for p in read_prompts(data)}.values())
-    random.Random(0).shuffle(prompts)
-    return _hold_out(prompts[:most], source, str(data))
+def load_prompts(
+    data: str | Path, source: Source, most: int, columns: Mapping[str, str] | None = None
+) -> Prompts:
+    """Read `data`, and keep a random `most` of its distinct prompts: those of lowest hash."""
+    kept: dict[bytes, Prompt] = {}
+    for prompt in stream_prompts(data, columns):
+        text = json.dumps([prompt.messages, prompt.tools, prompt.template_arguments], default=str)
+        kept[hashlib.sha256(text.encode()).digest()] = prompt
+        if len(kept) > 2 * most:
+            kept = {key: kept[key] for key in sorted(kept)[:most]}
+    return _hold_out((kept[key] for key in sorted(kept)[:most]), source, str(data))
 
 
 def write_prompts(

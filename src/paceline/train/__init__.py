@@ -1,5 +1,15 @@
-"""The one training loop."""
+"""The one training loop, with its checkpoints and its log."""
 
-from paceline.train.loop import Schedule, Step, train
+from paceline.train.checkpoint import load_checkpoint, save_checkpoint
+from paceline.train.log import MetricsLog
+from paceline.train.loop import Schedule, Step, evaluate, train
 
-__all__ = ["Schedule", "Step", "train"]
+__all__ = [
+    "MetricsLog",
+    "Schedule",
+    "Step",
+    "evaluate",
+    "load_checkpoint",
+    "save_checkpoint",
+    "train",
+]

@@ -37,6 +37,8 @@ class Step:
     progress: float
     tokens: int
     loss: float
+    grad_norm: float  # before clipping
+    learning_rate: float  # of the first parameter group
     metrics: dict[str, float]
 
 
@@ -47,17 +49,21 @@ def train(
     optimizers: Sequence[torch.optim.Optimizer],
     schedule: Schedule,
     max_grad_norm: float = 1.0,
+    steps_done: int = 0,
 ) -> Iterator[Step]:
-    """Take one optimizer step for each sequence of microbatches, and yield what it measured."""
+    """Take one optimizer step for each sequence of microbatches, and yield what it measured.
+
+    A resumed run passes `steps_done`, and `steps` from there on.
+    """
     parameters = [p for p in model.parameters() if p.requires_grad]
     device = parameters[0].device
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
     started, elapsed = time.monotonic(), 0.0
-    for index, microbatches in enumerate(steps):
+    for index, microbatches in enumerate(steps, steps_done):
         model.zero_grad()
         sums = []
         for batch in microbatches:
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            with _mixed_precision(device):
                 result = objective(model, batch)
             result.sum_loss.backward()
             values = [result.count, result.sum_loss.detach(), *result.metrics.values()]
@@ -83,7 +89,24 @@ def train(
         elapsed = time.monotonic() - started
         progress = schedule.progress(index + 1, elapsed)
         metrics = dict(zip(result.metrics, means, strict=True))
-        yield Step(index + 1, progress, int(tokens), loss, metrics)
-        if schedule.progress(index + 1, elapsed + elapsed / (index + 1)) == 1:
+        yield Step(index + 1, progress, int(tokens), loss, grad_norm, rates[0][0]["lr"], metrics)
+        if schedule.progress(index + 1, elapsed + elapsed / (index + 1 - steps_done)) == 1:
             break  # Another step would overrun.
     model.zero_grad()
+
+
+@torch.no_grad()
+def evaluate(model: Model, objective: Objective[Model], batches: Iterable[PackedBatch]) -> float:
+    """The mean loss over all that `batches` count, with dropout off."""
+    training = model.training
+    model.eval()
+    try:
+        with _mixed_precision(next(model.parameters()).device):
+            results = [objective(model, batch) for batch in batches]
+    finally:
+        model.train(training)
+    return float(sum(r.sum_loss.float() for r in results) / sum(r.count for r in results))
+
+
+def _mixed_precision(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")

@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
+
+IGNORED = -100  # transformers' label for a token that is not learned
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,38 @@ class PackedBatch:
     lengths: tuple[int, ...]
     scored_lengths: tuple[int, ...]
 
+    @property
+    def targets(self) -> Tensor:
+        """The scored tokens. The states at `scored - 1` predict them."""
+        return self.input_ids[self.scored]
+
+    @property
+    def labels(self) -> Tensor:
+        """`input_ids`, unshifted, with -100 on each token that is not scored."""
+        return torch.full_like(self.input_ids, IGNORED).scatter_(0, self.scored, self.targets)
+
+    def for_transformers(self) -> dict[str, Any]:
+        """Arguments for a model with SDPA, FlexAttention or FlashAttention, `labels` aside.
+
+        The first two find the boundaries from the positions, but only if there is neither an
+        attention mask nor a cache. Add neither.
+        """
+        offsets, longest = boundaries(self.lengths, self.input_ids.device), max(self.lengths)
+        return {
+            "input_ids": self.input_ids[None],
+            "position_ids": self.position_ids[None],
+            "cu_seq_lens_q": offsets,
+            "cu_seq_lens_k": offsets,
+            "max_length_q": longest,
+            "max_length_k": longest,
+            "use_cache": False,
+        }
+
+
+def boundaries(lengths: Sequence[int], device: torch.device) -> Tensor:
+    """Where each sequence starts, and where the last ends, in the int32 that kernels take."""
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+
 
 def collate(examples: Sequence[Example], device: torch.device | str = "cpu") -> PackedBatch:
     """Pack `examples` into one row on `device`."""
@@ -40,16 +76,20 @@ def collate(examples: Sequence[Example], device: torch.device | str = "cpu") -> 
     def join(tensors: list[Tensor]) -> Tensor:
         return torch.cat(tensors).to(device, non_blocking=True)
 
-    positions = [torch.arange(len(example)) for example in examples]
-    masks = [e.loss_mask & (p > 0) for e, p in zip(examples, positions, strict=True)]
+    shapes = [(len(example), len(example.loss_mask)) for example in examples]
+    if not shapes or any(tokens != flags or not tokens for tokens, flags in shapes):
+        raise ValueError(f"Expected examples with tokens and a mask as long, but got {shapes}.")
+    positions = torch.cat([torch.arange(length) for length, _ in shapes])
+    mask = torch.cat([example.loss_mask for example in examples]).cpu().bool() & (positions > 0)
+    lengths = tuple(length for length, _ in shapes)
     return PackedBatch(
         input_ids=join([example.input_ids for example in examples]),
-        position_ids=join(positions),
-        scored=torch.cat(masks).nonzero()[:, 0].to(device, non_blocking=True),
+        position_ids=positions.to(device, non_blocking=True),
+        scored=mask.nonzero()[:, 0].to(device, non_blocking=True),
         features={
             name: join([example.features[name] for example in examples])
             for name in examples[0].features
         },
-        lengths=tuple(map(len, examples)),
-        scored_lengths=tuple(int(mask.sum()) for mask in masks),
+        lengths=lengths,
+        scored_lengths=tuple(int(part.sum()) for part in mask.split(lengths)),
     )

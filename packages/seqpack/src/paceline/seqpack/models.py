@@ -1,0 +1,101 @@
+"""Running a transformers model on a packed batch, with no sequence seeing another."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.seqpack.attention import packed_attention
+from paceline.seqpack.batch import PackedBatch
+from paceline.seqpack.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+_IMPLEMENTATION = "paceline"
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def packing_obstacle(model: "PreTrainedModel") -> str | None:
+    """Why sequences that share a row would not get the results that they get alone, if so."""
+    config, decoder = model.config.get_text_config(), model.get_decoder()
+    implementation = config._attn_implementation or "eager"
+    others = sorted(set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS)
+    if model._is_stateful or any(isinstance(m, nn.Conv1d) for m in decoder.modules()):
+        return "its recurrent or convolutional layers carry state from one sequence to the next"
+    if others:
+        return f"its {others[0]} layers do not know where a sequence starts"
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "its rotary frequencies depend on the longest sequence in the row"
+    if not (model._supports_attention_backend and model._supports_flash_attn):
+        return "its attention cannot be told where a sequence starts"
+    if implementation == "eager":
+        return "it runs eager attention, not SDPA, FlexAttention or FlashAttention"
+    return None
+
+
+def prepare_for_packing(model: "PreTrainedModel") -> None:
+    """Refuse a model that packing would change, and have SDPA take a packed row piece by piece.
+
+    Calls that are not packed, such as `generate`, run as before.
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    if obstacle := packing_obstacle(model):
+        raise InputError(f"This {model.config.model_type} model cannot be packed: {obstacle}.")
+    if model.config.get_text_config()._attn_implementation == "sdpa":
+        AttentionInterface.register(_IMPLEMENTATION, _attention)
+        AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
+        model.get_decoder().set_attn_implementation(_IMPLEMENTATION)
+
+
+def model_inputs(config: "PreTrainedConfig", batch: PackedBatch) -> dict[str, Any]:
+    """The arguments that run `batch` on a model that `prepare_for_packing` has seen."""
+    inputs = batch.for_transformers()
+    if config.get_text_config()._attn_implementation == _IMPLEMENTATION:
+        # transformers hands a 4-D mask on untouched, so this stops it from building a square one.
+        inputs["attention_mask"] = batch.input_ids.new_empty(0, 0, 0, 0, dtype=torch.bool)
+        inputs["packed_lengths"] = batch.lengths
+    return inputs
+
+
+def final_states(model: "PreTrainedModel", batch: PackedBatch) -> Tensor:
+    """What the model's head reads at each token, as `[tokens, width]`.
+
+    A model that cannot be packed runs each sequence alone.
+    """
+    decoder = model.get_decoder()
+    if packing_obstacle(model):
+        alone = batch.input_ids[None].split(list(batch.lengths), 1)
+        return torch.cat([decoder(input_ids=ids, use_cache=False)[0][0] for ids in alone])
+    prepare_for_packing(model)
+    return decoder(**model_inputs(model.config, batch))[0][0]
+
+
+def _attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: `[1, heads, tokens, size]` in, tokens before heads out."""
+    if "packed_lengths" not in options:
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
+    extras = [
+        name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None
+    ]
+    if extras or not getattr(module, "is_causal", True):
+        raise InputError(
+            f"{type(module).__name__} is not plain causal attention, so it cannot be packed with "
+            "SDPA. Load the model with eager attention, which runs each sequence alone."
+        )
+    out = packed_attention(
+        q[0].transpose(0, 1),
+        k[0].transpose(0, 1),
+        v[0].transpose(0, 1),
+        options["packed_lengths"],
+        scale=options.get("scaling"),
+        window=options.get("sliding_window"),
+        dropout=options.get("dropout") or 0.0,
+        offsets=(options["cu_seq_lens_q"], options["max_length_q"]),
+    )
+    return out[None], None

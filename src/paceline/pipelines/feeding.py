@@ -1,0 +1,95 @@
+"""A recipe's data, as the batches of each step and of an evaluation."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, count, islice
+
+import numpy as np
+import torch
+
+from paceline.pipelines.progress import Progress
+from paceline.pipelines.recipe import SftRecipe
+from paceline.pipelines.source import Source
+from paceline.seqpack import (
+    Examples,
+    InputError,
+    PackedBatch,
+    collate,
+    find_files,
+    load_examples,
+    plan,
+)
+
+_HELD_OUT_SHARE = 0.05
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Feed:
+    recipe: SftRecipe
+    train: Examples
+    held_out: Examples
+
+    @classmethod
+    def load(cls, recipe: SftRecipe, source: Source, progress: Progress) -> "Feed":
+        def read(names: list[str], without: Examples | None = None) -> Examples:
+            progress("Tokenizing")
+            taken = {path.resolve() for path in without.files} if without else set()
+            files = [path for path in find_files(names) if path.resolve() not in taken]
+            if not files:
+                raise InputError("eval_data names all the files of data. Hold some apart.")
+            examples = load_examples(
+                files,
+                source.tokenizer,
+                columns=recipe.columns,
+                train_on=recipe.train_on,
+                template_arguments=recipe.template_arguments,
+                on_rows=lambda rows: progress("Tokenizing", None, f"{rows:,} rows"),
+            ).fit(min(recipe.capacity, source.context or recipe.capacity), recipe.overlong)
+            return _scored_only(examples, ", ".join(names))
+
+        given = read(recipe.eval_data) if recipe.eval_data else None
+        train = read(recipe.data, without=given)
+        order = np.random.default_rng(0).permutation(len(given or train))
+        if given:
+            return cls(recipe, train, given.select(order[: recipe.eval_examples]))
+        held = min(recipe.eval_examples, int(len(train) * _HELD_OUT_SHARE))
+        return cls(recipe, train.select(np.sort(order[held:])), train.select(order[:held]))
+
+    @property
+    def total_steps(self) -> int:
+        rows = plan(self.train.lengths, self.recipe.capacity).num_bins
+        return self.recipe.steps or math.ceil(self.recipe.epochs * rows / self.recipe.rows_per_step)
+
+    def steps(self, done: int, device: torch.device) -> Iterator[list[PackedBatch]]:
+        """Each pass is packed anew. Data and dropout depend on the seed and the step alone."""
+        recipe = self.recipe
+        passes = (self.train.rows(recipe.capacity, recipe.seed << 32 | n) for n in count())
+        rows = islice(chain.from_iterable(passes), done * recipe.rows_per_step, None)
+        for step in count(done):
+            torch.manual_seed(int(np.random.default_rng([recipe.seed, step]).integers(2**32)))
+            yield [
+                collate([self.train[item] for item in row], device)
+                for row in islice(rows, recipe.rows_per_step)
+            ]
+
+    def evaluation(self, device: torch.device) -> Iterator[PackedBatch]:
+        for row in self.held_out.rows(self.recipe.capacity):
+            yield collate([self.held_out[item] for item in row], device)
+
+
+def _scored_only(examples: Examples, name: str) -> Examples:
+    scored, notes = examples.select(examples.scored_lengths > 0), dict(examples.notes)
+    if len(scored) < len(examples):
+        notes["Samples with no answer to train on, left out"] = len(examples) - len(scored)
+    listed = [f"{note}: {number:,}" for note, number in notes.items()]
+    if not scored:
+        raise InputError(
+            f"{name} has nothing to train on. {'. '.join(listed)}. Raise the capacity, or name "
+            "the answers' column with columns.completion=NAME."
+        )
+    for line in listed:
+        _log.warning("%s: %s", name, line)
+    return scored

@@ -1,0 +1,129 @@
+"""`paceline train`."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paceline import train as loop
+from paceline.pipelines.feeding import Feed
+from paceline.pipelines.machine import available_device
+from paceline.pipelines.progress import Progress, silent
+from paceline.pipelines.recipe import SftRecipe, read_recipe
+from paceline.pipelines.run_folder import RunFolder
+from paceline.pipelines.source import Source
+from paceline.pipelines.trainee import Trainee
+from paceline.seqpack import InputError, sft_objective
+
+# A run goes on under new values of these. Any other change makes it another run.
+_ADJUSTABLE = {"steps", "epochs", "eval_every", "save_every", "activation_checkpointing"}
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: str  # the folder of the exported checkpoint
+    steps: int
+    resumed_from: int
+    loss: float | None
+    eval_loss: float | None
+    examples: int
+    eval_examples: int
+
+
+def train(
+    recipe: str | Path | SftRecipe,
+    out: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Trained:
+    """Run a recipe, or go on with it from the checkpoint in `out`. `overrides` apply to a file."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("`paceline train` runs in one process. Start it without torchrun.")
+    if not isinstance(recipe, SftRecipe):
+        recipe = read_recipe(recipe, overrides)
+    elif overrides:
+        raise InputError("Overrides apply to a recipe's file. Set them on the SftRecipe instead.")
+    folder, device = RunFolder(Path(out).expanduser().resolve()), available_device()
+    folder.check([recipe.model, *recipe.data, *(recipe.eval_data or ())])
+    source = Source.open(recipe.model)
+    feed = Feed.load(recipe, source, progress)
+    progress("Loading the model")
+    trainee = Trainee.load(source, recipe, device)
+
+    identity = recipe.model_dump(mode="json", exclude=_ADJUSTABLE)
+    identity |= {
+        "model": trainee.fingerprint,
+        "data": feed.train.key,
+        "eval_data": feed.held_out.key,
+    }
+    with folder.claimed(identity, overwrite):
+        done, last = _fit(trainee, feed, folder, progress)
+        progress("Exporting")
+        with folder.publishing() as staging:
+            trainee.export(staging)
+    return Trained(
+        model=str(folder.path / "model"),
+        steps=feed.total_steps,
+        resumed_from=done,
+        loss=last.get("loss"),
+        eval_loss=last.get("eval_loss"),
+        examples=len(feed.train),
+        eval_examples=len(feed.held_out),
+    )
+
+
+def _fit(trainee: Trainee, feed: Feed, folder: RunFolder, progress: Progress) -> tuple[int, Any]:
+    """Returns the step that the run went on from, and its last line of metrics."""
+    recipe, model, total = feed.recipe, trainee.model, feed.total_steps
+    optimizer, done = trainee.optimizer(recipe), 0
+    if folder.checkpoint.exists():
+        done = loop.load_checkpoint(folder.checkpoint, model, optimizer)
+    if done > total:
+        raise InputError(f"{folder.path} is at step {done}, past {total}. Use another --out.")
+
+    def evaluation(name: str) -> dict[str, float]:
+        batches = feed.evaluation(model.device)
+        return {name: loop.evaluate(model, sft_objective, batches)} if feed.held_out else {}
+
+    warmup = total // 20 if recipe.warmup_steps is None else recipe.warmup_steps
+    schedule = loop.Schedule(total, warmup_steps=max(warmup, 1))
+    batches = feed.steps(done, model.device)
+    steps = loop.train(
+        model, sft_objective, batches, [optimizer], schedule, recipe.max_grad_norm, done
+    )
+    progress("Training", 0)
+    with closing(loop.MetricsLog(folder.path, done)) as log:
+        figures = {} if done else evaluation("initial_eval_loss")
+        started = time.perf_counter()
+        try:
+            for step in steps if done < total else ():
+                figures |= {
+                    "loss": step.loss,
+                    "learning_rate": step.learning_rate,
+                    "grad_norm": step.grad_norm,
+                    "tokens": step.tokens,
+                    "tokens_per_second": step.tokens / (time.perf_counter() - started),
+                }
+                if step.step == total or not step.step % recipe.eval_every:
+                    figures |= evaluation("eval_loss")
+                log.write(step.step, figures)
+                if step.step == total or not step.step % recipe.save_every:
+                    loop.save_checkpoint(folder.checkpoint, model, optimizer, step.step)
+                note = f"step {step.step:,} of {total:,}, loss {step.loss:.3f}"
+                progress("Training", (step.step - done) / (total - done), note)
+                figures, started = {}, time.perf_counter()
+        except FloatingPointError as error:
+            raise InputError(f"{error} Lower learning_rate, and start again.") from error
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                "The GPU ran out of memory. Set activation_checkpointing=true, lower the capacity, "
+                "or train with lora.rank=16."
+            ) from error
+    return done, log.last

@@ -1,0 +1,114 @@
+"""A training recipe: its keys, and reading it from YAML."""
+
+import io
+from collections.abc import Sequence
+from difflib import get_close_matches
+from glob import escape, glob
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from yaml import YAMLError
+
+from paceline.seqpack import InputError, Overlong, TrainOn
+
+_PATH_KEYS = ("model", "data", "eval_data")
+Names = Annotated[
+    list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(min_length=1)
+]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Lora(_Section):
+    rank: int = Field(16, gt=0)
+    alpha: float = Field(32, gt=0)
+    dropout: float = Field(0, ge=0, lt=1)
+    targets: Names | None = None
+
+
+class SftRecipe(_Section):
+    """`docs/training.md` describes each key."""
+
+    kind: Literal["sft"] = "sft"
+    model: str = Field(min_length=1)
+    steps: int | None = Field(None, gt=0)
+    epochs: float = Field(1, gt=0)
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    data: Names
+    columns: dict[str, str] = {}
+    train_on: TrainOn = "assistant"
+    template_arguments: dict[str, Any] = {}
+    capacity: int = Field(4096, gt=1)
+    overlong: Overlong = "split"
+    rows_per_step: int = Field(1, gt=0)
+
+    lora: Lora | None = None
+    learning_rate: float | None = Field(None, gt=0)
+    warmup_steps: int | None = Field(None, ge=0)
+    weight_decay: float = Field(0, ge=0)
+    max_grad_norm: float = Field(1, gt=0)
+    activation_checkpointing: bool = False
+
+    eval_data: Names | None = None
+    eval_examples: int = Field(256, ge=0)
+    eval_every: int = Field(100, gt=0)
+    save_every: int = Field(100, gt=0)
+
+
+def read_recipe(path: str | Path, overrides: Sequence[str] = ()) -> SftRecipe:
+    """`overrides` are `key=value` or `section.key=value`, with the value in YAML."""
+    if bad := [item for item in overrides if "=" not in item]:
+        raise InputError(f"{bad[0]!r} is not key=value.")
+    try:
+        written: Any = OmegaConf.to_container(OmegaConf.load(io.BytesIO(Path(path).read_bytes())))
+        if not isinstance(written, dict):
+            raise InputError(f"{path} must hold keys and values, not a list.")
+        written |= {key: _beside(path, written[key]) for key in _PATH_KEYS if key in written}
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (YAMLError, OmegaConfBaseException) as error:
+        raise InputError(f"{path} is not valid YAML: {_one_line(error)}") from error
+    try:
+        values = OmegaConf.to_container(
+            OmegaConf.merge(written, OmegaConf.from_dotlist([*overrides]))
+        )
+    except (YAMLError, OmegaConfBaseException, TypeError) as error:
+        raise InputError(f"Cannot apply {' '.join(overrides)}: {_one_line(error)}") from error
+    try:
+        return SftRecipe.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{path}: {' '.join(map(_problem, error.errors()))}") from error
+
+
+def _beside(recipe: str | Path, value: Any) -> Any:
+    """A path that exists beside the recipe means that one, wherever the command is run."""
+    if isinstance(value, list):
+        return [_beside(recipe, item) for item in value]
+    folder = Path(recipe).resolve().parent
+    if not isinstance(value, str) or not value:
+        return value
+    if (folder / value).exists():
+        return str(folder / value)
+    pattern = str(Path(escape(str(folder)), value))
+    return pattern if glob(pattern, recursive=True) else value  # noqa: PTH207  # It may be absolute.
+
+
+def _problem(error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"The key {key} is missing."
+    if error["type"] == "extra_forbidden":
+        known = [*SftRecipe.model_fields, *(f"lora.{name}" for name in Lora.model_fields)]
+        [nearest] = get_close_matches(key.lower(), known, n=1, cutoff=0)
+        return f"There is no key {key}. The nearest is {nearest}."
+    return f"{key} is {error['input']!r}. {error['msg']}."
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).replace('in "<file>",', "at").split())

@@ -1,0 +1,113 @@
+"""The folder that `train` writes, and whether a run may go on in it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from paceline.seqpack import InputError
+
+FORMAT_VERSION = 1
+_MANIFEST, _LOCK, _STAGING = "run.json", ".paceline-lock", ".paceline-partial"
+_PRODUCTS = ("checkpoint.safetensors", "metrics.jsonl", "tensorboard", "model", "adapter")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    def check(self, inputs: list[str]) -> None:
+        """Refuse a place where the run would replace a user's files, or its own `inputs`."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out a new or empty folder.")
+        others = {p.name for p in self.path.glob("*")} - {_LOCK, _STAGING, "lost+found"}
+        if others and _MANIFEST not in others:
+            raise InputError(
+                f"{self.path} holds other files ({min(others)}). Give --out a new or empty folder."
+            )
+        for name in inputs:
+            if any(Path(name).resolve().is_relative_to(self.path / own) for own in _PRODUCTS):
+                raise InputError(f"The run would replace its own input, {name}. Use another --out.")
+
+    @contextmanager
+    def claimed(self, identity: dict[str, Any], overwrite: bool) -> Iterator[None]:
+        """Hold the folder for the run that `identity` describes. An earlier one must match."""
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self.path / _LOCK, blocking=False))
+            except Timeout:
+                raise InputError(f"Another run is writing to {self.path}.") from None
+            except OSError as error:
+                raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
+            earlier = self._earlier()
+            if earlier is not None and self.checkpoint.exists() and not overwrite:
+                self._check_same(earlier, identity)
+            elif earlier is not None and (self.path / "model").exists() and not overwrite:
+                raise InputError(
+                    f"{self.path} holds a finished run, with no checkpoint to go on from. "
+                    "Add --overwrite, or use another --out."
+                )
+            else:
+                for name in _PRODUCTS:
+                    _remove(self.path / name)
+                with self.publishing() as staging:
+                    manifest = {"format_version": FORMAT_VERSION, "identity": identity}
+                    (staging / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            yield
+
+    @contextmanager
+    def publishing(self) -> Iterator[Path]:
+        """Yield a folder whose contents, once whole, replace their namesakes."""
+        new, old = self.path / _STAGING / "new", self.path / _STAGING / "old"
+        try:
+            _remove(new.parent)
+            for folder in (new, old):
+                folder.mkdir(parents=True)
+            yield new
+            for made in list(new.iterdir()):
+                if (self.path / made.name).is_dir():
+                    (self.path / made.name).rename(old / made.name)
+                made.replace(self.path / made.name)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"Cannot write to {self.path}: {error}") from error
+        finally:
+            shutil.rmtree(new.parent, ignore_errors=True)
+
+    def _earlier(self) -> dict[str, Any] | None:
+        if not (self.path / _MANIFEST).exists():
+            return None
+        try:
+            manifest = json.loads((self.path / _MANIFEST).read_bytes())
+            version, identity = int(manifest["format_version"]), dict(manifest["identity"])
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{self.path / _MANIFEST} is not from `paceline train`. Use another --out."
+            ) from error
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self.path} was written by a newer Paceline. Upgrade to open it.")
+        return identity
+
+    def _check_same(self, earlier: dict[str, Any], identity: dict[str, Any]) -> None:
+        if changed := [key for key in earlier if earlier[key] != identity.get(key)]:
+            raise InputError(
+                f"{self.path} holds a run that differs in {', '.join(changed)}. "
+                "Add --overwrite to delete it, or use another --out."
+            )
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,89 @@
+"""The model under training: setting it up, and writing it out."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from paceline.pipelines.recipe import Lora, SftRecipe
+from paceline.pipelines.source import Source
+from paceline.seqpack import InputError, check_packed_logits
+from paceline.specdecode import compute_dtype
+
+
+@dataclass(frozen=True)
+class Trainee:
+    source: Source
+    model: PreTrainedModel
+    adapters: Any  # peft's wrapper, whose layers stand inside `model`, or None
+    fingerprint: str  # of the weights that it started from
+
+    @classmethod
+    def load(cls, source: Source, recipe: SftRecipe, device: torch.device) -> "Trainee":
+        """Trained weights are float32. Frozen ones have the dtype that the device computes in."""
+        source.download()
+        model: Any = source.load(compute_dtype(device) if recipe.lora else torch.float32)
+        fingerprint = hashlib.sha256()
+        for parameter in model.parameters():
+            sample = parameter.flatten()[:: parameter.numel() // 1024 + 1]
+            fingerprint.update(sample.bfloat16().float().numpy().tobytes())
+        check_packed_logits(model.to(device).eval())
+        torch.manual_seed(recipe.seed)
+        adapters = _with_lora(model, recipe.lora) if recipe.lora else None
+        if not adapters:
+            model.requires_grad_(True)
+        if recipe.activation_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise InputError(f"{source.name} does not support activation_checkpointing.")
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return cls(source, model.train(), adapters, fingerprint.hexdigest()[:32])
+
+    def optimizer(self, recipe: SftRecipe) -> torch.optim.Optimizer:
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        rate = recipe.learning_rate or (2e-4 if recipe.lora else 2e-5)
+        return torch.optim.AdamW([group for group in groups if group["params"]], rate, fused=True)
+
+    def export(self, folder: Path) -> None:
+        """Write `model/`, with any adapter merged in, and `adapter/`. This ends the training."""
+        model: Any = self.model
+        if self.adapters:
+            self.adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)
+            model = self.adapters.merge_and_unload()
+        # transformers loads sampling settings that it then refuses to save.
+        settings, model.generation_config = model.generation_config, type(model.generation_config)()
+        model.to(compute_dtype(model.device)).save_pretrained(folder / "model")
+        settings.to_json_file(folder / "model" / "generation_config.json")
+        self.source.tokenizer.save_pretrained(folder / "model")
+
+
+def _with_lora(model: PreTrainedModel, lora: Lora) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    names = {name for name, _ in model.named_modules()}
+    for target in lora.targets or ():  # peft would pass over a misspelt one.
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            raise InputError(f"lora.targets has {target}, but the model has no layer of that name.")
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets or "all-linear",
+    )
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    try:
+        adapters = get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(f"LoRA cannot be applied: {' '.join(str(error).split())[:300]}") from error
+    if ends != (model.get_input_embeddings(), model.get_output_embeddings()):
+        raise InputError(
+            "LoRA cannot train the embedding or the head. Take it out of lora.targets."
+        )
+    return adapters
