@@ -24,6 +24,7 @@ test-fast: install
 test-gpu: install
 	$(RUN) pytest -m gpu
 	$(RUN) python benchmarks/shapes.py --model qwen3-8b
+	$(RUN) python benchmarks/sft_step.py qwen3-8b --lora --steps 20 --only paceline trainer-padded
 
 lint: install
 	$(RUN) ruff check

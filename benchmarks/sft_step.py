@@ -11,7 +11,7 @@ import argparse
 import json
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -20,7 +20,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from shapes import MODELS, random_model
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -34,6 +33,7 @@ from paceline.pipelines.machine import available_device, describe
 from paceline.seqpack import Example, PackingCollator, collate, load_examples, plan, sft_objective
 from paceline.specdecode import compute_dtype
 from paceline.train import Schedule, train
+from shapes import MODELS, random_model
 
 DEVICE, RATE = available_device(), 1e-6
 Tick = Callable[[], object]  # Called before the first step, and after each.
@@ -76,7 +76,7 @@ def _run(kind: Any, config: Any, tick: Tick, settings: dict[str, Any], **parts: 
             learning_rate=RATE,
             optim="adamw_torch_fused",
             bf16=DEVICE.type == "cuda",
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             train_sampling_strategy="sequential",
             dataloader_pin_memory=DEVICE.type == "cuda",
             save_strategy="no",
@@ -117,7 +117,7 @@ def trl(model: Any, examples: list[Example], job: Any, epochs: int, tick: Tick, 
         "packing": True,
         "max_length": length,
         "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": round(job.capacity / length),
+        "gradient_accumulation_steps": round(job.capacity / length) if epochs == 1 else 99,
     }
     data = Dataset.from_list(list(map(_row, examples)))
     _run(SFTTrainer, SFTConfig, tick, settings, model=model, train_dataset=data)
@@ -146,7 +146,7 @@ def step_memory(run: Callable[[Tick], None]) -> float:
 
         run(note)
         return peaks[2] / 1e9
-    actions = iter([int, profiler.start, profiler.stop])
+    actions: Iterator[Tick] = iter([int, profiler.start, profiler.stop])
     run(lambda: next(actions, int)())
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")

@@ -4,24 +4,14 @@ import sys
 
 import pytest
 from safetensors.torch import load_file, save_file
-from typer.testing import CliRunner
 
 import tiny
-from paceline.cli.commands import app
+from invoking import assert_refused, paceline
 from paceline.draft import save_draft
 from paceline.pipelines.output import Optimized
 from paceline.quant import quantize, save_quantized
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-
-
-def paceline(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
-
-
-def assert_refused(result, cause):
-    assert (result.exit_code, result.stdout) == (2, "")
-    assert cause in result.stderr.splitlines()[-1]
 
 
 @pytest.fixture
@@ -52,7 +42,7 @@ def test_help_does_not_import_torch():
     [
         (None, [], "No such file"),
         ("", [], "is empty"),
-        ('{"query": "x"}', [], "line 1 has the fields ['query']"),
+        ('{"query": "x"}', [], "line 1 has the columns ['query']"),
         ('{"prompt": "a"}\n{"question": "a"}', [], "1 of the 2 different prompts"),
         ('{"prompt": "a"}\n{"prompt": "b"}', ["--budget", "5s"], "too short to train"),
         ('{"prompt": "a"}\n{"prompt": "b"}', ["--budget", "0s"], "above zero"),

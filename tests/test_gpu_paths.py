@@ -5,9 +5,9 @@ import torch
 
 import tiny
 from paceline.draft import Eagle3Objective
-from paceline.pipelines import optimize
+from paceline.pipelines import SftRecipe, optimize, train
 from paceline.quant import load_quantized, quantize, save_quantized
-from paceline.seqpack import Example, collate
+from paceline.seqpack import Example, attention, collate, sft_objective, to_thd
 from paceline.specdecode import Decoding, EmbeddedEngine
 from paceline.specdecode.cache import Span, cache_shape
 from paceline.specdecode.kernels import portable_attention
@@ -45,6 +45,56 @@ def test_the_drafts_forward_and_backward_stay_on_the_device():
     objective = Eagle3Objective(torch.empty(258, 128, device=META), draft.lm_head.weight)
     objective(draft, batch).sum_loss.backward()
     assert all(p.grad.is_meta for p in draft.parameters() if p.requires_grad)
+
+
+def chats():
+    prefix = torch.arange(30)
+    rows = [torch.cat([prefix, torch.tensor(ids)]) for ids in tiny.token_prompts(1, 150, 40)]
+    return [Example(ids, torch.arange(len(ids)) >= 30) for ids in rows]
+
+
+@pytest.mark.parametrize("flash", [False, True])
+def test_the_sft_step_and_megatrons_form_stay_on_the_device(flash, monkeypatch):
+    monkeypatch.setattr(attention, "_has_flash_kernel", lambda q, v: flash)
+    model, batch = tiny.model("qwen3", torch.bfloat16).to(META), collate(chats(), META)
+    result = sft_objective(model.requires_grad_(), batch)
+    result.sum_loss.backward()
+    assert result.count.is_meta
+    assert all(p.grad.is_meta for p in model.parameters())
+    assert to_thd(batch, 2, 1).labels.is_meta
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_on_cuda_the_sft_step_is_the_cpus_within_rounding_and_never_waits(family):
+    model = tiny.model(family).requires_grad_()
+    expected = sft_objective(model, collate(chats())).sum_loss
+    theirs = torch.autograd.grad(expected, list(model.parameters()))
+    batch, model = collate(chats(), "cuda"), model.cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = sft_objective(model, batch).sum_loss
+        ours = torch.autograd.grad(loss, list(model.parameters()))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(loss.cpu(), expected, rtol=0.01, atol=0)
+    flat = [torch.cat([g.flatten().cpu() for g in gradients]) for gradients in (ours, theirs)]
+    assert torch.cosine_similarity(*flat, dim=0) > 0.99
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [None, {"rank": 8}])
+def test_on_cuda_a_recipe_trains_and_resumes(tmp_path, lora):
+    data = tmp_path / "text.txt"
+    data.write_text("\n".join(tiny.questions(100)))
+    settings = {"model": str(tiny.save(tmp_path / "model")), "data": str(data), "lora": lora}
+    first, second = (
+        train(SftRecipe(**settings, steps=steps, learning_rate=2e-3), tmp_path / "out")
+        for steps in (2, 20)
+    )
+    assert second.resumed_from == 2
+    assert second.eval_loss < first.eval_loss - 0.5
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_pat
     rows = [{field: text} for text in tiny.questions(40) for field in ("question", "prompt")]
     data = tmp_path / "prompts.json"
     data.write_text(json.dumps([*rows, {"prompt": "long " * 200}]))
-    prompts = load_prompts(data, Source("tiny", tiny.config(), tiny.tokenizer()), most=1000)
+    prompts = load_prompts(data, Source("tiny", tiny.config(), tiny.tokenizer(), 1024), most=1000)
     assert (len(prompts.train), len(prompts.held_out), prompts.too_long) == (36, 4, 1)
     assert not any(prompt in prompts.train for prompt in prompts.held_out)
 

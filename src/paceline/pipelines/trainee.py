@@ -38,7 +38,7 @@ class Trainee:
         if recipe.activation_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"{source.name} does not support activation_checkpointing.")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
         return cls(source, model.train(), adapters, fingerprint.hexdigest()[:32])
 
     def optimizer(self, recipe: SftRecipe) -> torch.optim.Optimizer:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.seqpack.prefixes import SharedPrefixes, shared_prefixes
+
 IGNORED = -100  # transformers' label for a token that is not learned
 
 
@@ -36,6 +38,7 @@ class PackedBatch:
     features: Mapping[str, Tensor]  # [tokens, ...]
     lengths: tuple[int, ...]
     scored_lengths: tuple[int, ...]
+    prefixes: SharedPrefixes | None = None
 
     @property
     def targets(self) -> Tensor:
@@ -92,4 +95,5 @@ def collate(examples: Sequence[Example], device: torch.device | str = "cpu") -> 
         },
         lengths=lengths,
         scored_lengths=tuple(int(part.sum()) for part in mask.split(lengths)),
+        prefixes=shared_prefixes([example.input_ids for example in examples], device),
     )

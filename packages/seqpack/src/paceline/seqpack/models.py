@@ -12,7 +12,7 @@ from paceline.seqpack.errors import InputError
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-_IMPLEMENTATION = "paceline"
+_IMPLEMENTATION = "paceline_packed"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
@@ -45,7 +45,7 @@ def prepare_for_packing(model: "PreTrainedModel") -> None:
         raise InputError(f"This {model.config.model_type} model cannot be packed: {obstacle}.")
     if model.config.get_text_config()._attn_implementation == "sdpa":
         AttentionInterface.register(_IMPLEMENTATION, _attention)
-        AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
+        AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
         model.get_decoder().set_attn_implementation(_IMPLEMENTATION)
 
 
@@ -53,8 +53,9 @@ def model_inputs(config: "PreTrainedConfig", batch: PackedBatch) -> dict[str, An
     """The arguments that run `batch` on a model that `prepare_for_packing` has seen."""
     inputs = batch.for_transformers()
     if config.get_text_config()._attn_implementation == _IMPLEMENTATION:
-        # transformers hands a 4-D mask on untouched, so this stops it from building a square one.
-        inputs["attention_mask"] = batch.input_ids.new_empty(0, 0, 0, 0, dtype=torch.bool)
+        # An empty mask tells `_mask` that the row is packed. With none, transformers would wait for
+        # the device to look for boundaries itself.
+        inputs["attention_mask"] = batch.input_ids.new_empty(1, 0, dtype=torch.bool)
         inputs["packed_lengths"] = batch.lengths
     return inputs
 
@@ -62,40 +63,65 @@ def model_inputs(config: "PreTrainedConfig", batch: PackedBatch) -> dict[str, An
 def final_states(model: "PreTrainedModel", batch: PackedBatch) -> Tensor:
     """What the model's head reads at each token, as `[tokens, width]`.
 
-    A model that cannot be packed runs each sequence alone.
+    Shared prefixes run once. A model that cannot be packed runs each sequence alone.
     """
     decoder = model.get_decoder()
     if packing_obstacle(model):
         alone = batch.input_ids[None].split(list(batch.lengths), 1)
         return torch.cat([decoder(input_ids=ids, use_cache=False)[0][0] for ids in alone])
     prepare_for_packing(model)
-    return decoder(**model_inputs(model.config, batch))[0][0]
+    inputs = model_inputs(model.config, batch)
+    if batch.prefixes is None or "packed_lengths" not in inputs:
+        return decoder(**inputs)[0][0]
+    distinct, source = batch.prefixes
+    inputs |= {name: inputs[name][:, distinct] for name in ("input_ids", "position_ids")}
+    return _rows(decoder(**inputs, packed_prefixes=batch.prefixes)[0][0], source)
+
+
+def _rows(states: Tensor, index: Tensor) -> Tensor:
+    """`states[index]`. Its gradient is added up in a fixed order, on a CPU and on a GPU."""
+    return states[index] if states.is_cuda else states.index_select(0, index)
+
+
+def _mask(**options: Any) -> Tensor | None:
+    """For a packed row, an empty tensor as wide as the window of the layers that will get it."""
+    from transformers.masking_utils import sdpa_mask
+
+    if options["kv_length"]:
+        return sdpa_mask(**options)
+    if options.get("use_vmap"):  # The model has added a rule of its own.
+        raise _not_plain(options["config"].model_type)
+    return options["attention_mask"].new_empty(0, 0, 0, options.get("local_size") or 0)
+
+
+def _not_plain(name: str) -> InputError:
+    return InputError(f"{name} cannot be packed: it is not plain causal attention over the row.")
 
 
 def _attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: `[1, heads, tokens, size]` in, tokens before heads out."""
-    if "packed_lengths" not in options:
+    if mask is None or mask.numel():
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+        if "packed_lengths" in options:
+            raise _not_plain(type(module).__name__)
         return sdpa_attention_forward(module, q, k, v, mask, **options)
-    extras = [
-        name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None
-    ]
-    if extras or not getattr(module, "is_causal", True):
-        raise InputError(
-            f"{type(module).__name__} is not plain causal attention, so it cannot be packed with "
-            "SDPA. Load the model with eager attention, which runs each sequence alone."
-        )
+    extras = any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias"))
+    if extras or "packed_lengths" not in options or not getattr(module, "is_causal", True):
+        raise _not_plain(type(module).__name__)
+    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    if prefixes := options.get("packed_prefixes"):  # Attention alone needs whole sequences.
+        q, k, v = (_rows(x, prefixes.source) for x in (q, k, v))
     out = packed_attention(
-        q[0].transpose(0, 1),
-        k[0].transpose(0, 1),
-        v[0].transpose(0, 1),
+        q,
+        k,
+        v,
         options["packed_lengths"],
         scale=options.get("scaling"),
-        window=options.get("sliding_window"),
+        window=mask.shape[-1] or None,
         dropout=options.get("dropout") or 0.0,
         offsets=(options["cu_seq_lens_q"], options["max_length_q"]),
     )
-    return out[None], None
+    return (_rows(out, prefixes.distinct) if prefixes else out)[None], None

@@ -1,6 +1,7 @@
 """NeMo RL's packing helpers, under their own names and signatures."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -120,30 +121,37 @@ def _spread(flat: Tensor, lengths: list[int], padding: int, least_width: int) ->
 
 
 def _visible_sizes(tensor: Tensor, lengths: list[int]) -> list[int]:
-    """The only split after which every row but the last holds one repeated value, or nothing."""
     if len(tensor) == 1:
         return [len(lengths)]
-    width, ends = tensor.shape[1], [0, *accumulate(lengths)]
+    width = tensor.shape[1]
     entries = tensor.detach().reshape(len(tensor), width, -1)
     last = entries[:, -1:]
     like_last = ((entries == last) | (entries.isnan() & last.isnan())).all(-1)
-    padding_starts = (width - like_last.flip(1).cumprod(1).sum(1)).tolist()
-
-    splits: dict[int, list[list[int]]] = {0: [[]]}  # sequences used -> up to two ways to get there
-    for least in [*padding_starts[:-1], 0]:
-        reached: dict[int, list[list[int]]] = {}
-        for first, ways in splits.items():
-            for stop in range(first + 1, len(ends)):
-                if ends[stop] - ends[first] > width:
-                    break
-                if ends[stop] - ends[first] >= least:
-                    longer = [[*way, stop - first] for way in ways]
-                    reached[stop] = [*reached.get(stop, []), *longer][:2]
-        splits = reached
-    if len(ways := splits.get(len(lengths), [])) != 1:
+    starts = (width - like_last.flip(1).cumprod(1).sum(1)).tolist()  # of each row's closing run
+    in_run = [range(start, width + 1) for start in starts]  # Tokens may look like padding.
+    anywhere = [range(width + 1)] * len(tensor)  # A model's outputs show none.
+    # A run of one may be padding or not. Where there is one, the last row has to bear it out.
+    at_run: list[Collection[int]] = [{s, width} if s == width - 1 else {s} for s in starts[:-1]]
+    at_run.append(in_run[-1] if width - 1 in starts[:-1] else anywhere[-1])
+    ways = _splits(lengths, at_run) or _splits(lengths, in_run) or _splits(lengths, anywhere)
+    if len(ways) != 1:
         problem = "more than one way" if ways else "no way"
         raise InputError(
-            f"The padding shows {problem} to split {len(lengths)} sequences over {len(tensor)} "
-            "rows. Pass packed_sequence_size."
+            f"There is {problem} to split {len(lengths)} sequences over {len(tensor)} rows of "
+            f"{width}. Pass packed_sequence_size."
         )
     return ways[0]
+
+
+def _splits(lengths: list[int], loads: Sequence[Collection[int]]) -> list[list[int]]:
+    """Up to two ways to fill the rows in order, so that each has one of its `loads`."""
+    ends = [0, *accumulate(lengths)]
+    ways: dict[int, list[list[int]]] = {0: [[]]}  # by the number of sequences used
+    for allowed in loads:
+        reached, most = dict[int, list[list[int]]](), max(allowed)
+        for first, earlier in ways.items():
+            for stop in range(first + 1, bisect_right(ends, ends[first] + most)):
+                if ends[stop] - ends[first] in allowed and len(reached.get(stop, ())) < 2:
+                    reached.setdefault(stop, []).extend([*way, stop - first] for way in earlier[:2])
+        ways = reached
+    return ways.get(len(lengths), [])

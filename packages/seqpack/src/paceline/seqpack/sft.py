@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def sft_objective(model: "PreTrainedModel", batch: PackedBatch) -> ObjectiveResult:
     """The cross-entropy of the batch's scored tokens. A router's auxiliary loss is not added."""
-    with nullcontext() if model.is_gradient_checkpointing else recomputing_pointwise():
+    with nullcontext() if model.is_activation_checkpointing else recomputing_pointwise():
         states = final_states(model, batch)
     loss = linear_cross_entropy(states[batch.scored - 1], Head.of(model), batch.targets)
     return ObjectiveResult(loss, batch.scored.new_full((), len(batch.scored)), {})
@@ -31,13 +31,15 @@ def check_packed_logits(model: "PreTrainedModel") -> None:
     This catches a head or a layer of a kind that `Head.of` and `packing_obstacle` do not know.
     """
     tokens = torch.arange(40, 56)
-    batch = collate([Example(ids, ids > 0) for ids in (tokens.flip(0), tokens)], model.device)
-    packed = Head.of(model).logits(final_states(model, batch)[len(tokens) :])
+    other = torch.cat([tokens[:4], tokens[4:] - 20])
+    batch = collate([Example(ids, ids > 0) for ids in (other, tokens)], model.device)
     own = model(input_ids=batch.input_ids[None, len(tokens) :], use_cache=False).logits[0].float()
+    refusal = f"This {model.config.model_type} model cannot be trained"
+    try:
+        packed = Head.of(model).logits(final_states(model, batch)[len(tokens) :])
+    except (RuntimeError, AttributeError) as failure:
+        raise InputError(f"{refusal}: it is not a decoder and a head ({failure}).") from failure
     # The median, since rounding may send a token to another expert.
     error = ((packed - own).norm(dim=-1) / own.norm(dim=-1)).median()
     if not error < (1e-3 if model.dtype == torch.float32 else 0.1):
-        raise InputError(
-            f"This {model.config.model_type} model cannot be trained: its logits in a packed row "
-            f"are {error:.1%} off its own."
-        )
+        raise InputError(f"{refusal}: its logits in a packed row are {error:.1%} off its own.")

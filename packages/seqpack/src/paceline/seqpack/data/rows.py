@@ -129,7 +129,8 @@ def _sample(
                 notes["Later `turns` left out, for want of answers"] += len(turns) - 1
         case _:
             raise InputError(
-                f"{origin} has the columns {names}, but needs text in one of: messages, "
+                f"{origin} has the columns {names}, but needs one of these, not empty: "
+                "messages, "
                 "conversations, prompt, question, instruction, turns, text or input_ids. "
                 "Map other names with --column prompt=NAME --column completion=NAME, or with "
                 "`columns` in a recipe or a call."

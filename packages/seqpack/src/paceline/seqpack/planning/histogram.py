@@ -109,7 +109,9 @@ def _fill_exactly(counts: Any, capacity: int, from_longest: bool) -> tuple[Any, 
     for size in range(1, len(counts)):
         below[size] = size - 1 if counts[size - 1] else below[size - 1]
     chosen = np.empty(len(counts), np.int64)
-    tries = 16 + total // np.count_nonzero(counts)  # This keeps the search linear in the sequences.
+    tries = 16 + 8 * total // np.count_nonzero(
+        counts
+    )  # This keeps the search linear in the sequences.
     while _largest(counts, below, capacity):
         while not counts[shortest]:
             shortest += 1

@@ -136,7 +136,10 @@ def _sizes(lengths: Any, capacity: int, multiple: int) -> tuple[Any, int]:
     if isinstance(lengths, list):
         with suppress(TypeError, OverflowError):  # Reported below.
             lengths = array("I", lengths)  # Four times as fast as NumPy's conversion.
-    sizes = np.asarray(lengths.cpu() if hasattr(lengths, "cpu") else lengths)
+    try:
+        sizes = np.asarray(lengths.cpu() if hasattr(lengths, "cpu") else lengths)
+    except ValueError as error:
+        raise InputError("Lengths must be a flat list of whole numbers.") from error
     if not sizes.size:
         return sizes, 0
     if sizes.ndim != 1 or sizes.dtype.kind not in "iu":
