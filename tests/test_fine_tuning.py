@@ -1,6 +1,7 @@
 """`paceline pack` and `paceline train`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from filelock import FileLock
 from peft import PeftModel
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import tiny
 from invoking import assert_refused, paceline
@@ -85,11 +86,13 @@ def test_pack_shows_the_trained_text_as_text_and_counts_what_is_too_long(recipe,
 @pytest.mark.parametrize("overrides", [[], LORA], ids=["full", "lora"])
 def test_the_export_has_the_evaluated_loss_in_transformers(recipe, tmp_path, overrides):
     out, held = tmp_path / "out", write_chats(tmp_path / "held.jsonl", 5, seed=1)
+    (tmp_path / "model" / "preprocessor_config.json").write_text("{}")
     result = paceline("train", recipe, "--out", out, f"eval_data={held}", *overrides, "--json")
     lines = metrics(out)
+    assert (out / "model" / "preprocessor_config.json").exists()
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
     assert [line["step"] for line in lines if "eval_loss" in line] == [3, 6]
-    assert json.loads(result.stdout)["eval_loss"] == lines[-1]["eval_loss"]
+    assert json.loads(result.stdout)["eval_loss"] == pytest.approx(lines[-1]["eval_loss"], rel=1e-4)
     assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"] - 0.1
     board = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in board] == pytest.approx([line["loss"] for line in lines])
@@ -140,16 +143,20 @@ def test_the_loss_of_a_step_is_the_mean_over_its_tokens_however_they_are_split(r
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
-def test_an_earlier_run_is_replaced_only_on_request(recipe, tmp_path):
+def test_an_earlier_run_is_replaced_only_on_request(recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     out = tmp_path / "out"
     command = ["train", recipe, "--out", out, "steps=1"]
     assert paceline(*command).exit_code == 0
     assert_refused(paceline(*command, "seed=1"), "differs in seed")
-    assert_refused(paceline(*command, f"model={out / 'model'}", "--overwrite"), "its own input")
+    assert_refused(paceline(*command, "model=~/out/model", "--overwrite"), "its own input")
     with FileLock(out / ".paceline-lock"):
         assert_refused(paceline(*command), "Another run")
     assert json.loads(paceline(*command, "steps=2", "--json").stdout)["resumed_from"] == 1
     assert_refused(paceline(*command), "past 1")
+    rows = (tmp_path / "train.jsonl").read_text()
+    (tmp_path / "train.jsonl").write_text(rows + "\n")  # The tokens are the same.
+    assert paceline(*command, "steps=2").exit_code == 0
     (out / "checkpoint.safetensors").write_text("cut short")
     assert_refused(paceline(*command), "is damaged")
     write_chats(tmp_path / "train.jsonl", 41)
@@ -164,6 +171,28 @@ def test_a_folders_evaluation_file_is_not_trained_on(recipe, tmp_path):
     _, held = (write_chats(tmp_path / "data" / f"{n}.jsonl", n, n) for n in (7, 3))
     result = pipelines.train(recipe, tmp_path / "out", [f"data={held.parent}", f"eval_data={held}"])
     assert (result.examples, result.eval_examples) == (7, 3)
+    with pytest.raises(InputError, match="would count as data"):
+        pipelines.train(recipe, held.parent / "out", [f"data={held.parent}"])
+
+
+def test_a_tokenizer_that_is_missing_or_too_large_is_refused(recipe, tmp_path):
+    command = ["train", recipe, "--out", tmp_path / "out"]
+    tiny.save(tmp_path / "model", "qwen3", vocab_size=257, eos_token_id=None)
+    assert_refused(paceline(*command), "embeddings for only 257")
+    for path in (tmp_path / "model").glob("tokenizer*"):
+        path.unlink()
+    assert_refused(paceline(*command), "has no tokenizer")
+
+
+def test_an_export_that_lost_what_was_trained_is_reported(recipe, tmp_path, monkeypatch):
+    def save_original(model, folder):
+        shutil.copytree(tmp_path / "model", folder)
+
+    monkeypatch.setattr(PreTrainedModel, "save_pretrained", save_original)
+    result = paceline("train", recipe, "--out", tmp_path / "out", "--json")
+    assert "raised the held-out loss" in result.stderr
+    before = metrics(tmp_path / "out")[0]["initial_eval_loss"]
+    assert json.loads(result.stdout)["eval_loss"] == pytest.approx(before)
 
 
 @pytest.mark.parametrize(
@@ -171,6 +200,7 @@ def test_a_folders_evaluation_file_is_not_trained_on(recipe, tmp_path):
     [
         ("learning_rat=1", "no key learning_rat. The nearest is learning_rate"),
         ("lora.rnk=1", "The nearest is lora.rank"),
+        ("data=~nobody-here/a.json", "Cannot read"),
         ("steps=0", "steps is 0"),
         ("steps", "not key=value"),
         ("kind=dpo", "kind is 'dpo'"),
@@ -190,6 +220,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(recipe, encoding):
     recipe.write_bytes(RECIPE.replace("\n", "\r\n\r\n").encode(encoding))
     assert read_recipe(recipe) == clean
     assert clean.learning_rate == 0.001
+    assert read_recipe(recipe, ["epochs=2"]).steps is None
 
 
 @pytest.mark.parametrize(
@@ -197,6 +228,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(recipe, encoding):
     [
         (RECIPE + "steps: 7", "duplicate key steps"),
         (RECIPE + "lora:\n\trank: 4", "line 9"),
+        (RECIPE + "epochs: 2", "steps or epochs, not both"),
         ("- a", "keys and values"),
         ("", "The key model is missing"),
     ],

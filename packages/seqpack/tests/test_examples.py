@@ -35,6 +35,11 @@ def test_a_long_sample_is_never_cut_or_dropped_without_a_count(path, policy, len
         assert [t for i in range(3) for t in fitted[i].input_ids] == whole[0].input_ids.tolist()
 
 
+def test_a_chat_is_not_split_even_if_all_of_it_is_trained(path):
+    examples = load_examples(path, tiny.tokenizer(), train_on="all")
+    assert examples.fit(40).lengths.tolist() == [40, 40, 11, 2]
+
+
 def test_long_samples_can_be_an_error(path):
     examples = load_examples(path, tiny.tokenizer())
     assert len(examples.fit(91, "error")) == 3

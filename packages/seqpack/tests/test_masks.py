@@ -166,15 +166,20 @@ def test_template_arguments_come_from_the_call_and_then_the_row(tmp_path):
     assert [tokenizer.decode(example.input_ids[:1]) for example in examples] == ["C", "R"]
 
 
-def test_a_long_chat_is_rendered_a_fixed_number_of_times(tmp_path, monkeypatch):
-    tokenizer, calls = tokenizer_with(TEMPLATES["reasoning"]), []
+@pytest.mark.parametrize("between", [turns("q"), [{"role": "tool", "content": ""}], []])
+def test_the_rendering_of_a_long_chat_is_linear(tmp_path, monkeypatch, between):
+    tokenizer, rendered = tokenizer_with(TEMPLATES["plain"]), []
     render = tokenizer.apply_chat_template
-    monkeypatch.setattr(
-        tokenizer, "apply_chat_template", lambda *a, **k: calls.append(1) or render(*a, **k)
-    )
-    [example] = load(tmp_path, tokenizer, {"messages": turns(*"qA" * 100)})
-    assert trained_text(tokenizer, example) == "A<|end|>" * 99 + "</think>A<|end|>"
-    assert len(calls) < 10
+
+    def counting(messages, **options):
+        rendered.extend(messages)
+        return render(messages, **options)
+
+    monkeypatch.setattr(tokenizer, "apply_chat_template", counting)
+    messages = turns("q", "A") + (between + turns("q", "A")[1:]) * 199
+    [example] = load(tmp_path, tokenizer, {"messages": messages})
+    assert trained_text(tokenizer, example) == "A<|end|>" * 200
+    assert len(rendered) < 5 * len(messages)
 
 
 @pytest.mark.parametrize(

@@ -167,6 +167,11 @@ def test_the_collator_refuses_a_model_that_would_leak(family, cause):
         PackingCollator(build(family))
 
 
+def test_the_collator_takes_trls_mask_columns():
+    rows = [{"input_ids": [1, 2, 3], "completion_mask": [0, 0, 1]}]
+    assert PackingCollator(build("llama"))(rows)["labels"].tolist() == [[-100, -100, 3]]
+
+
 def test_a_head_of_an_unknown_kind_is_refused():
     model = build("llama")
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.5)

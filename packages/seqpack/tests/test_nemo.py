@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.seqpack import (
@@ -41,15 +41,20 @@ def test_packing_equals_a_loop_over_the_sequences(rows, least):
     assert torch.equal(group_and_cat_tensors(parts, sizes, -1, least), tokens)
 
 
-@given(ROWS)
-def test_unpacking_undoes_packing_or_refuses_to_guess(rows):
+@settings(max_examples=300)
+@given(ROWS, st.sampled_from([0, 12]), st.sampled_from(["distinct", "repeating", "outputs"]))
+def test_unpacking_undoes_packing_or_refuses_to_guess(rows, least, kind):
     ids, lengths, sizes = padded(rows)
-    tokens = pack_sequences(ids, lengths, sizes, -1)[0]
+    torch.manual_seed(int(ids.sum()))
+    ids = ids * torch.randint(3, ids.shape) // ids.clamp(min=1) if kind == "repeating" else ids
+    tokens = pack_sequences(ids, lengths, sizes, min_seq_len=least)[0]
     assert torch.equal(unpack_tensor(tokens, lengths, sizes), ids)
+    tokens = torch.randn(tokens.shape) if kind == "outputs" else tokens
     try:
-        assert torch.equal(unpack_tensor(tokens, lengths), ids)
+        assert torch.equal(unpack_tensor(tokens, lengths), unpack_tensor(tokens, lengths, sizes))
     except ValueError:
         assert len(rows) > 1
+        assert kind != "distinct" or max(map(sum, rows)) > least - 2
 
 
 def test_unpacking_keeps_trailing_dimensions_and_gradients():

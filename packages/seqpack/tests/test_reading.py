@@ -70,6 +70,8 @@ def chat(*messages, trained=A + "<|end|>"):
             {"prompt": [USER, ASSISTANT, USER], "completion": [ASSISTANT]},
             chat(*[USER, ASSISTANT] * 2),
         ),
+        ({"messages": [USER], "completion": A}, chat(USER, ASSISTANT)),
+        ({"messages": [USER, ASSISTANT | {"train": False}]}, chat(USER, ASSISTANT, trained="")),
         ({"turns": [Q, "And then?"]}, chat(USER, trained="")),
         ({"prompt": Q, "completion": ""}, chat(USER, trained="")),
         ({"text": Q}, (TOKENIZER.encode(Q + "<|end|>"), Q + "<|end|>")),
@@ -78,7 +80,7 @@ def chat(*messages, trained=A + "<|end|>"):
             {"input_ids": [32, 33, 0], "labels": [-100, 33, 0], "attention_mask": [1, 1, 0]},
             ([32, 33], "B"),
         ),
-        ({"input_ids": [32, 33], "completion_mask": [0, 1]}, ([32, 33], "B")),
+        ({"input_ids": [32, 33], "completion_mask": [0, 1], "loss_mask": [1, 1]}, ([32, 33], "B")),
     ],
 )
 def test_each_row_shape_needs_no_flags(tmp_path, row, expected):
@@ -95,6 +97,9 @@ SAVED = {
     "excel.csv": f"Prompt; Completion;\n{CELL};42;\n;;\n{CELL};42;\n".replace("\n", "\r\n").encode(
         "utf-8-sig"
     ),
+    "typed.csv": f'prompt, completion\n{CELL}, 42\n{CELL}, "42"',
+    "parts.csv": "prompt,completion\n"
+    + (CELL + ',"[{""role"": ""assistant"", ""content"": ""42""}]"\n') * 2,
     "named.csv": f"sep=;\n\nprompt;completion\n{CELL};42\n{CELL};42",
     "index.tsv": f"\n\tprompt\tcompletion\n0\t{CELL}\t42\n1\t{CELL}\t42".encode("utf-16"),
     "cells.csv": "messages\n"
@@ -139,6 +144,15 @@ def test_folders_globs_and_hub_names_stand_for_their_files(tmp_path, monkeypatch
         read("data/misspelt.jsonl")
 
 
+def test_unused_columns_and_empty_texts_are_counted(tmp_path):
+    rows = [{"question": Q, "instruction": "x", "answer": A, "text": "y", "id": 1}, {"text": " "}]
+    assert load_examples(write(tmp_path, "a.json", json.dumps(rows)), TOKENIZER).notes == {
+        "Rows read from `question` whose `instruction` is not used": 1,
+        "Rows read from `question` whose `text` is not used": 1,
+        "Rows of empty text, left out": 1,
+    }
+
+
 def test_other_columns_are_mapped(tmp_path):
     path = write(tmp_path, "a.json", json.dumps({"Our Q": Q, "text": A, "messages": [SYSTEM]}))
     assert read(path, columns={"prompt": "our q", "completion": "text"}) == [chat(USER, ASSISTANT)]
@@ -167,6 +181,7 @@ BROKEN = [
     ("a.jsonl", '{"messages": ["hello"]}', "role and content"),
     ("a.jsonl", '{"messages": [{"role": "user", "txt": "a"}]}', "role and content"),
     ("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}', "role 'narrator'"),
+    ("a.jsonl", '{"messages": [{"role": "user", "content": null}]}', "has no content"),
     ("a.jsonl", '{"prompt": [{"type": "image"}]}', "expected text"),
     ("a.jsonl", '{"input_ids": [1, 258]}', "outside 0 to 257"),
     ("a.jsonl", '{"input_ids": [1.5]}', "whole numbers"),

@@ -48,6 +48,12 @@ class Feed:
                 template_arguments=recipe.template_arguments,
                 on_rows=lambda rows: progress("Tokenizing", None, f"{rows:,} rows"),
             ).fit(min(recipe.capacity, source.context or recipe.capacity), recipe.overlong)
+            rows = source.config.get_text_config().vocab_size
+            if len(source.tokenizer) > rows and examples.tokens.max() >= rows:
+                raise InputError(
+                    f"The data has token {examples.tokens.max()}, but {source.name} has embeddings "
+                    f"for only {rows}. Resize them to fit its tokenizer."
+                )
             return _scored_only(examples, ", ".join(names))
 
         given = read(recipe.eval_data) if recipe.eval_data else None
@@ -61,7 +67,8 @@ class Feed:
     @property
     def total_steps(self) -> int:
         rows = plan(self.train.lengths, self.recipe.capacity).num_bins
-        return self.recipe.steps or math.ceil(self.recipe.epochs * rows / self.recipe.rows_per_step)
+        epochs = self.recipe.epochs or 1
+        return self.recipe.steps or math.ceil(epochs * rows / self.recipe.rows_per_step)
 
     def steps(self, done: int, device: torch.device) -> Iterator[list[PackedBatch]]:
         """Each pass is packed anew. Data and dropout depend on the seed and the step alone."""

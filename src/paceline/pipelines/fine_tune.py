@@ -1,5 +1,7 @@
 """`paceline train`."""
 
+import gc
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -22,6 +24,7 @@ from paceline.seqpack import InputError, sft_objective
 
 # A run goes on under new values of these. Any other change makes it another run.
 _ADJUSTABLE = {"steps", "epochs", "eval_every", "save_every", "activation_checkpointing"}
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Trained:
     steps: int
     resumed_from: int
     loss: float | None
-    eval_loss: float | None
+    eval_loss: float | None  # of the export, reloaded
     examples: int
     eval_examples: int
 
@@ -50,33 +53,60 @@ def train(
         recipe = read_recipe(recipe, overrides)
     elif overrides:
         raise InputError("Overrides apply to a recipe's file. Set them on the SftRecipe instead.")
-    folder, device = RunFolder(Path(out).expanduser().resolve()), available_device()
-    folder.check([recipe.model, *recipe.data, *(recipe.eval_data or ())])
+    folder = RunFolder(Path(out).expanduser().resolve())
     source = Source.open(recipe.model)
+    folder.check([source.name])
+    for name in [*recipe.data, *(recipe.eval_data or ())]:
+        if folder.path.is_relative_to(os.path.realpath(os.path.expanduser(name))):  # noqa: PTH111
+            raise InputError(f"The run's own files would count as data. Put --out outside {name}.")
     feed = Feed.load(recipe, source, progress)
-    progress("Loading the model")
-    trainee = Trainee.load(source, recipe, device)
+    folder.check([*feed.train.files, *feed.held_out.files])
+    try:
+        return _run(source, feed, folder, overwrite, progress)
+    except FloatingPointError as error:
+        raise InputError(f"{error} Lower learning_rate, and start again.") from error
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            "The GPU ran out of memory. Set activation_checkpointing=true, lower the capacity, "
+            "or train with lora.rank=16."
+        ) from error
 
-    identity = recipe.model_dump(mode="json", exclude=_ADJUSTABLE)
+
+def _run(
+    source: Source, feed: Feed, folder: RunFolder, overwrite: bool, progress: Progress
+) -> Trained:
+    progress("Loading the model")
+    trainee = Trainee.load(source, feed.recipe, available_device())
+    identity = feed.recipe.model_dump(mode="json", exclude=_ADJUSTABLE)
     identity |= {
         "model": trainee.fingerprint,
-        "data": feed.train.key,
-        "eval_data": feed.held_out.key,
+        "data": feed.train.digest,
+        "eval_data": feed.held_out.digest,
     }
     with folder.claimed(identity, overwrite):
         done, last = _fit(trainee, feed, folder, progress)
         progress("Exporting")
         with folder.publishing() as staging:
             trainee.export(staging)
-    return Trained(
-        model=str(folder.path / "model"),
-        steps=feed.total_steps,
-        resumed_from=done,
-        loss=last.get("loss"),
-        eval_loss=last.get("eval_loss"),
-        examples=len(feed.train),
-        eval_examples=len(feed.held_out),
-    )
+            del trainee
+            gc.collect()
+            loss = _reloaded_loss(staging / "model", feed)
+    if loss is not None and loss > 1.02 * last.get("eval_loss", loss) + 0.01:
+        _log.warning(
+            "Rounding the export raised the held-out loss from %.4f to %.4f. Serve adapter/ on the "
+            "original if there is one, or train for longer.",
+            last["eval_loss"],
+            loss,
+        )
+    model, counts = str(folder.path / "model"), (len(feed.train), len(feed.held_out))
+    return Trained(model, feed.total_steps, done, last.get("loss"), loss, *counts)
+
+
+def _reloaded_loss(folder: Path, feed: Feed) -> float | None:
+    model: Any = Source.open(folder).load()
+    if not feed.held_out:
+        return None
+    return loop.evaluate(model.to(available_device()), sft_objective, feed.evaluation(model.device))
 
 
 def _fit(trainee: Trainee, feed: Feed, folder: RunFolder, progress: Progress) -> tuple[int, Any]:
@@ -102,28 +132,20 @@ def _fit(trainee: Trainee, feed: Feed, folder: RunFolder, progress: Progress) ->
     with closing(loop.MetricsLog(folder.path, done)) as log:
         figures = {} if done else evaluation("initial_eval_loss")
         started = time.perf_counter()
-        try:
-            for step in steps if done < total else ():
-                figures |= {
-                    "loss": step.loss,
-                    "learning_rate": step.learning_rate,
-                    "grad_norm": step.grad_norm,
-                    "tokens": step.tokens,
-                    "tokens_per_second": step.tokens / (time.perf_counter() - started),
-                }
-                if step.step == total or not step.step % recipe.eval_every:
-                    figures |= evaluation("eval_loss")
-                log.write(step.step, figures)
-                if step.step == total or not step.step % recipe.save_every:
-                    loop.save_checkpoint(folder.checkpoint, model, optimizer, step.step)
-                note = f"step {step.step:,} of {total:,}, loss {step.loss:.3f}"
-                progress("Training", (step.step - done) / (total - done), note)
-                figures, started = {}, time.perf_counter()
-        except FloatingPointError as error:
-            raise InputError(f"{error} Lower learning_rate, and start again.") from error
-        except torch.OutOfMemoryError as error:
-            raise InputError(
-                "The GPU ran out of memory. Set activation_checkpointing=true, lower the capacity, "
-                "or train with lora.rank=16."
-            ) from error
+        for step in steps if done < total else ():
+            figures |= {
+                "loss": step.loss,
+                "learning_rate": step.learning_rate,
+                "grad_norm": step.grad_norm,
+                "tokens": step.tokens,
+                "tokens_per_second": step.tokens / (time.perf_counter() - started),
+            }
+            if step.step == total or not step.step % recipe.eval_every:
+                figures |= evaluation("eval_loss")
+            log.write(step.step, figures)
+            if step.step == total or not step.step % recipe.save_every:
+                loop.save_checkpoint(folder.checkpoint, model, optimizer, step.step)
+            note = f"step {step.step:,} of {total:,}, loss {step.loss:.3f}"
+            progress("Training", (step.step - done) / (total - done), note)
+            figures, started = {}, time.perf_counter()
     return done, log.last

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from glob import escape, glob
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from yaml import YAMLError
 
 from paceline.seqpack import InputError, Overlong, TrainOn
@@ -37,7 +37,7 @@ class SftRecipe(_Section):
     kind: Literal["sft"] = "sft"
     model: str = Field(min_length=1)
     steps: int | None = Field(None, gt=0)
-    epochs: float = Field(1, gt=0)
+    epochs: float | None = Field(None, gt=0, le=1e6)
     seed: int = Field(0, ge=0, lt=2**32)
 
     data: Names
@@ -60,6 +60,12 @@ class SftRecipe(_Section):
     eval_every: int = Field(100, gt=0)
     save_every: int = Field(100, gt=0)
 
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("Set steps or epochs, not both")
+        return self
+
 
 def read_recipe(path: str | Path, overrides: Sequence[str] = ()) -> SftRecipe:
     """`overrides` are `key=value` or `section.key=value`, with the value in YAML."""
@@ -74,6 +80,8 @@ def read_recipe(path: str | Path, overrides: Sequence[str] = ()) -> SftRecipe:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"{path} is not valid YAML: {_one_line(error)}") from error
+    if any(item.startswith(("steps=", "epochs=")) for item in overrides):
+        written |= {"steps": None, "epochs": None}  # An override of either replaces both.
     try:
         values = OmegaConf.to_container(
             OmegaConf.merge(written, OmegaConf.from_dotlist([*overrides]))
@@ -101,6 +109,8 @@ def _beside(recipe: str | Path, value: Any) -> Any:
 
 def _problem(error: Any) -> str:
     key = ".".join(map(str, error["loc"]))
+    if error["type"] == "value_error":
+        return f"{error['ctx']['error']}."
     if error["type"] == "missing":
         return f"The key {key} is missing."
     if error["type"] == "extra_forbidden":

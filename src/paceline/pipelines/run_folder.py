@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,7 @@ class RunFolder:
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.safetensors"
 
-    def check(self, inputs: list[str]) -> None:
+    def check(self, inputs: Iterable[str | Path]) -> None:
         """Refuse a place where the run would replace a user's files, or its own `inputs`."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a new or empty folder.")
@@ -35,9 +35,11 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds other files ({min(others)}). Give --out a new or empty folder."
             )
-        for name in inputs:
-            if any(Path(name).resolve().is_relative_to(self.path / own) for own in _PRODUCTS):
-                raise InputError(f"The run would replace its own input, {name}. Use another --out.")
+        for given in (Path(name).resolve() for name in inputs):
+            if any(given.is_relative_to(self.path / own) for own in _PRODUCTS):
+                raise InputError(
+                    f"The run would replace its own input, {given}. Use another --out."
+                )
 
     @contextmanager
     def claimed(self, identity: dict[str, Any], overwrite: bool) -> Iterator[None]:

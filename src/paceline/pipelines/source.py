@@ -1,5 +1,6 @@
 """The user's model: finding it, and refusing early what cannot be used."""
 
+import os
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,12 +40,12 @@ def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
 @contextmanager
 def _reading(model: str | Path) -> Iterator[str]:
     """Yield a Hub name or an absolute path, and explain a failure to read from it."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111  # Path's own raises for unknown users.
     try:
         yield str(path.resolve() if path.exists() else model)
     except InputError:
         raise
-    except (OSError, ValueError, StrictDataclassError) as error:
+    except (OSError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
         if path.exists():
             raise InputError(f"Cannot read the model in {model}: {_reason(error)}") from error
         raise InputError(
@@ -58,7 +59,11 @@ def open_tokenizer(model: str | Path) -> tuple[PreTrainedTokenizerBase, int | No
     with _reading(model) as name:
         config, _ = PreTrainedConfig.get_config_dict(name)
         text = config.get("text_config") or config
-        return load_tokenizer(name), text.get("max_position_embeddings", text.get("n_positions"))
+        tokenizer = load_tokenizer(name)
+    # With no files, transformers makes one that knows only its special tokens.
+    if set(tokenizer.encode("Hello")) <= set(tokenizer.all_special_ids):
+        raise InputError(f"{model} has no tokenizer. Copy its tokenizer files into its folder.")
+    return tokenizer, text.get("max_position_embeddings", text.get("n_positions"))
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ class Source:
         with torch.device("meta"):
             return int(AutoModelForCausalLM.from_config(self.config).num_parameters())
 
-    def download(self) -> None:
+    def download(self) -> Path:
         folder = self.name
         if not Path(folder).exists():
             try:
@@ -104,6 +109,7 @@ class Source:
                 raise InputError(f"Cannot download {self.name}: {_reason(error)}") from error
         if not any(Path(folder).glob(_WEIGHTS)):
             raise InputError(f"{self.name} has no safetensors weights. Pickles are never loaded.")
+        return Path(folder)
 
     def load(self, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
         """The model on the CPU, by default in its stored dtype."""

@@ -1,6 +1,7 @@
 """The model under training: setting it up, and writing it out."""
 
 import hashlib
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,8 @@ class Trainee:
         model.to(compute_dtype(model.device)).save_pretrained(folder / "model")
         settings.to_json_file(folder / "model" / "generation_config.json")
         self.source.tokenizer.save_pretrained(folder / "model")
+        for path in self.source.download().glob("*processor_config.json"):  # for multimodal models
+            shutil.copyfile(path, folder / "model" / path.name)
 
 
 def _with_lora(model: PreTrainedModel, lora: Lora) -> Any:

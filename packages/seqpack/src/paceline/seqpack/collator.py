@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from paceline.seqpack.batch import Example, collate
-from paceline.seqpack.data.rows import tokens_of
+from paceline.seqpack.data.tokens import tokens_of
 from paceline.seqpack.models import model_inputs, prepare_for_packing
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ class PackingCollator:
     """Puts each batch in one row with no padding: `Trainer(data_collator=PackingCollator(model))`.
 
     It takes `Example`s, or rows with `input_ids` and, unless every token is learned, `labels`.
+    A mask column works too, but only with the Trainer's `remove_unused_columns=False`.
     """
 
     def __init__(self, model: "PreTrainedModel") -> None:

@@ -1,7 +1,7 @@
 """NeMo RL's packing helpers, under their own names and signatures."""
 
-from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -128,12 +128,11 @@ def _visible_sizes(tensor: Tensor, lengths: list[int]) -> list[int]:
     last = entries[:, -1:]
     like_last = ((entries == last) | (entries.isnan() & last.isnan())).all(-1)
     starts = (width - like_last.flip(1).cumprod(1).sum(1)).tolist()  # of each row's closing run
-    in_run = [range(start, width + 1) for start in starts]  # Tokens may look like padding.
-    anywhere = [range(width + 1)] * len(tensor)  # A model's outputs show none.
-    # A run of one may be padding or not. Where there is one, the last row has to bear it out.
-    at_run: list[Collection[int]] = [{s, width} if s == width - 1 else {s} for s in starts[:-1]]
-    at_run.append(in_run[-1] if width - 1 in starts[:-1] else anywhere[-1])
-    ways = _splits(lengths, at_run) or _splits(lengths, in_run) or _splits(lengths, anywhere)
+    # Tokens may look like padding, so a row can end anywhere in that run.
+    ways = _splits(lengths, starts, width) if min(starts) < width - 1 else []
+    if not ways and max(starts[:-1]) < width - 1:
+        ways = _splits(lengths, [*starts[:-1], 0], width)
+    ways = ways or _splits(lengths, [0] * len(starts), width)  # A model's outputs show no padding.
     if len(ways) != 1:
         problem = "more than one way" if ways else "no way"
         raise InputError(
@@ -143,15 +142,25 @@ def _visible_sizes(tensor: Tensor, lengths: list[int]) -> list[int]:
     return ways[0]
 
 
-def _splits(lengths: list[int], loads: Sequence[Collection[int]]) -> list[list[int]]:
-    """Up to two ways to fill the rows in order, so that each has one of its `loads`."""
+def _splits(lengths: list[int], least: list[int], width: int) -> list[list[int]]:
+    """Up to two ways to fill the rows in order, each with from its `least` tokens to `width`."""
     ends = [0, *accumulate(lengths)]
-    ways: dict[int, list[list[int]]] = {0: [[]]}  # by the number of sequences used
-    for allowed in loads:
-        reached, most = dict[int, list[list[int]]](), max(allowed)
-        for first, earlier in ways.items():
-            for stop in range(first + 1, bisect_right(ends, ends[first] + most)):
-                if ends[stop] - ends[first] in allowed and len(reached.get(stop, ())) < 2:
-                    reached.setdefault(stop, []).extend([*way, stop - first] for way in earlier[:2])
-        ways = reached
-    return ways.get(len(lengths), [])
+    # A layer maps each place where its row can stop to places where it can then have started.
+    stops, layers, needed = [0], [], sum(least)
+    for row, fewest in enumerate(least):
+        needed, sources = needed - fewest, {}
+        low = bisect_left(ends, ends[-1] - (len(least) - 1 - row) * width)
+        high = bisect_right(ends, min(ends[-1] - needed, ends[stops[-1]] + width))
+        for stop in range(max(low, stops[0] + 1), high):
+            first = bisect_left(stops, ends[stop] - width, key=ends.__getitem__)
+            last = bisect_right(stops, ends[stop] - max(fewest, 1), key=ends.__getitem__)
+            if first < last:
+                sources[stop] = stops[first : min(last, first + 2)]
+        if not sources:
+            return []
+        stops = list(sources)
+        layers.append(sources)
+    cuts = [[len(lengths)]]
+    for sources in reversed(layers):
+        cuts = [[before, *way] for way in cuts for before in sources[way[0]]][:2]
+    return [[stop - first for first, stop in pairwise(way)] for way in cuts]

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -16,16 +17,18 @@ from platformdirs import user_cache_path
 
 from paceline.seqpack.data.examples import Examples
 from paceline.seqpack.data.files import kind_of
-from paceline.seqpack.data.rows import Tokens, read_samples
+from paceline.seqpack.data.rows import read_samples
 from paceline.seqpack.data.sources import Data, find_files
 from paceline.seqpack.data.template import ChatTemplate
 from paceline.seqpack.data.tokenizing import TrainOn, tokenize
+from paceline.seqpack.data.tokens import Tokens
 from paceline.seqpack.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _ROWS_A_REPORT = 1000
+_FILES = ("tokens", "mask", "sizes")
 
 
 def load_examples(
@@ -104,34 +107,35 @@ def _write(
     notes: Counter[str],
     on_rows: Callable[[int], object] | None,
 ) -> None:
-    count = 0
-    with (
-        (folder / "tokens").open("wb") as tokens,
-        (folder / "mask").open("wb") as mask,
-        (folder / "sizes").open("wb") as sizes,
-    ):
+    count, digest = 0, hashlib.sha256()
+    with ExitStack() as stack:
+        files = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
         for count, row in enumerate(rows, 1):
-            tokens.write(row.ids.astype(np.uint32).tobytes())
-            mask.write(row.mask.tobytes())
-            sizes.write(
-                np.array([len(row.ids), np.count_nonzero(row.mask[1:])], np.int64).tobytes()
-            )
+            sizes = np.array([len(row.ids), np.count_nonzero(row.mask[1:]), row.is_text], np.int64)
+            parts = row.ids.astype(np.uint32).tobytes(), row.mask.tobytes(), sizes.tobytes()
+            for file, part in zip(files, parts, strict=True):
+                file.write(part)
+                digest.update(part)
             if on_rows and not count % _ROWS_A_REPORT:
                 on_rows(count)
+    if not count:
+        raise InputError("Every row of the data is empty.")
     if on_rows:
         on_rows(count)
-    (folder / "notes.json").write_text(json.dumps({"rows": count, "notes": notes}))
+    about = {"rows": count, "notes": notes, "digest": digest.hexdigest()}
+    (folder / "about.json").write_text(json.dumps(about))
 
 
 def _open(folder: Path, files: list[Path]) -> Examples | None:
     """None if the entry is missing or damaged."""
     try:
-        about = json.loads((folder / "notes.json").read_text())
-        lengths, scored = np.fromfile(folder / "sizes", np.int64).reshape(about["rows"], 2).T.copy()
+        about = json.loads((folder / "about.json").read_text())
+        sizes = np.fromfile(folder / "sizes", np.int64).reshape(about["rows"], 3)
+        lengths, scored, is_text = sizes.T.copy()
         total = (int(lengths.sum()),)
         tokens = np.memmap(folder / "tokens", np.uint32, "r", shape=total)
         mask = np.memmap(folder / "mask", np.bool_, "r", shape=total)
     except (OSError, ValueError):
         return None
-    starts = lengths.cumsum() - lengths
-    return Examples(tokens, mask, starts, lengths, scored, files, about["notes"], folder.name)
+    index = lengths.cumsum() - lengths, lengths, scored, is_text > 0
+    return Examples(tokens, mask, *index, files, about["notes"], about["digest"])

@@ -26,9 +26,10 @@ class Examples:
     starts: NDArray[np.int64]
     lengths: NDArray[np.int64]
     scored_lengths: NDArray[np.int64]  # An example's first token is never scored.
+    is_text: NDArray[np.bool_]
     files: Sequence[Path]
     notes: Mapping[str, int]  # what was left out or changed, and how often
-    key: str  # the same for the same files, tokenizer and options
+    digest: str  # of the tokens and masks as they were read, before `fit` and `select`
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -49,6 +50,7 @@ class Examples:
             starts=self.starts[at],
             lengths=self.lengths[at],
             scored_lengths=self.scored_lengths[at],
+            is_text=self.is_text[at],
         )
 
     def fit(self, longest: int, overlong: Overlong = "split") -> "Examples":
@@ -73,7 +75,7 @@ class Examples:
             length = self.lengths[item]
             if overlong == "truncate":
                 fate = "cut short"
-            elif overlong == "split" and self.scored_lengths[item] == length - 1:
+            elif overlong == "split" and self.is_text[item]:
                 fate, pieces[item] = "split into pieces", -(-length // longest)
             else:
                 fate, pieces[item] = "left out", 0
@@ -87,7 +89,8 @@ class Examples:
         scored = self.scored_lengths[source]
         for piece in np.flatnonzero(self.lengths[source] > longest):
             scored[piece] = self.mask[starts[piece] + 1 : starts[piece] + lengths[piece]].sum()
-        return replace(self, starts=starts, lengths=lengths, scored_lengths=scored, notes=notes)
+        kept = self.select(source)
+        return replace(kept, starts=starts, lengths=lengths, scored_lengths=scored, notes=notes)
 
     def rows(self, capacity: int, seed: int | None = None) -> Iterator[list[int]]:
         """The indices of each packed row's examples, for one pass. A seed shuffles them."""

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from paceline.seqpack.data.json_rows import json_rows
 from paceline.seqpack.data.limits import MOST_CHARACTERS, too_large
+from paceline.seqpack.data.messages import has_roles
 from paceline.seqpack.errors import InputError
 
 Rows = Iterator[tuple[str, Any]]
@@ -64,7 +65,7 @@ def _plain(path: Path) -> Rows:
     with _text(path) as text:
         for number, line in enumerate(_lines(text, path), 1):
             if line.strip():
-                yield f"{path}, line {number}", {"text": line.removesuffix("\n")}
+                yield f"{path}, line {number}", {"text": line.rstrip()}
 
 
 def _csv(path: Path) -> Rows:
@@ -80,7 +81,9 @@ def _csv(path: Path) -> Rows:
             delimiter = max(",;\t|", key=line.count)
         header: list[str] = []
         try:
-            for cells in csv.reader(chain([line], lines), delimiter=delimiter, strict=True):
+            for cells in csv.reader(
+                chain([line], lines), delimiter=delimiter, strict=True, skipinitialspace=True
+            ):
                 number += 1
                 if header and any(map(str.strip, cells)):
                     origin = f"{path}, row {number}"
@@ -97,14 +100,21 @@ def _csv(path: Path) -> Rows:
 
 def _named_cells(
     header: list[str], cells: list[str], delimiter: str, origin: str
-) -> dict[str, str]:
+) -> dict[str, Any]:
     row = {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
     if len(row) < sum(bool(name.strip()) for name in header) or any(cells[len(header) :]):
         raise InputError(
             f"{origin} has {len(cells)} cells, which do not fit the header {header}. The first "
             f"row must name each column once, and a cell that holds {delimiter!r} needs quotes."
         )
-    return row
+    return {name: _messages_or_text(cell) for name, cell in row.items()}
+
+
+def _messages_or_text(cell: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        if cell.startswith("[") and has_roles(messages := json.loads(cell)):
+            return messages
+    return cell
 
 
 def _parquet(path: Path) -> Rows:

@@ -22,6 +22,12 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or value != value  # pandas writes NaN for nothing.
 
 
+def has_roles(value: Any) -> bool:
+    """Whether it is a list of messages."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
 def structured(value: Any, what: str, origin: str) -> Any:
     """A list or an object, also where a table's cell holds it as JSON text."""
     if not isinstance(value, str):
@@ -82,6 +88,10 @@ def _message(item: Any, origin: str) -> Message:
         raise InputError(f"{origin}: each message must be an object with a role and content.")
     if role not in _ROLES:
         raise InputError(f"{origin} has the role {role!r}. Use system, user, assistant or tool.")
+    if _ROLES[role] == "user" and not message.keys() & {"content", "value"}:
+        raise InputError(f"{origin}: a message from the user has no content.")
+    if False in (message.get("train"), message.get("loss")):
+        message["weight"] = 0
     content = message.pop("content", message.pop("value", ""))
     calls = message.pop("tool_calls", message.pop("function_call", None))
     if role == "function_call":

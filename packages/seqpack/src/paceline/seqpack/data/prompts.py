@@ -46,7 +46,9 @@ def read_prompts(
     data: Data, columns: Mapping[str, str] | None = None, limit: int | None = None
 ) -> list[Prompt]:
     """The first `limit` of `stream_prompts`. Later rows are not read."""
-    return list(islice(stream_prompts(data, columns), limit))
+    if not (prompts := list(islice(stream_prompts(data, columns), limit))):
+        raise InputError(f"{data} has no prompts.")
+    return prompts
 
 
 def _prompt(sample: Sample) -> Prompt:

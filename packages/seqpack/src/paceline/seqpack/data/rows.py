@@ -6,23 +6,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from paceline.seqpack.batch import IGNORED
 from paceline.seqpack.data.files import read_file
 from paceline.seqpack.data.messages import (
     Message,
     as_list,
+    has_roles,
     is_blank,
     messages_of,
     structured,
     text_of,
     tools_of,
 )
+from paceline.seqpack.data.tokens import MASKS, Tokens, tokens_of
 from paceline.seqpack.errors import InputError
 
-# Each field, and the columns that stand for it. The first five decide the shape, in this order.
+# Each field, and the columns that stand for it.
 FIELDS = {
     "input_ids": ("input_ids", "token_ids"),
     "messages": ("messages", "conversations", "conversation"),
@@ -36,10 +34,16 @@ FIELDS = {
     "tools": ("tools",),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "labels": ("labels",),
-    "loss_mask": ("loss_mask", "assistant_masks", "completion_mask"),
-    "attention_mask": ("attention_mask",),
+    **{name: (name,) for name in (*MASKS, "attention_mask")},
 }
-_SHAPES = list(FIELDS)[:5]
+_CHAT = {"system", "tools", "chat_template_kwargs"}
+_SHAPES = {  # In order of precedence, with the other fields that each uses.
+    "input_ids": {"labels", "attention_mask", *MASKS},
+    "messages": {"completion", *_CHAT},
+    "prompt": {"input", "completion", "history", *_CHAT},
+    "turns": _CHAT,
+    "text": set(),
+}
 
 
 @dataclass(frozen=True)
@@ -53,13 +57,6 @@ class Conversation:
 @dataclass(frozen=True)
 class Document:
     text: str
-    origin: str
-
-
-@dataclass(frozen=True)
-class Tokens:
-    ids: NDArray[np.int64]
-    mask: NDArray[np.bool_]
     origin: str
 
 
@@ -81,7 +78,18 @@ def read_samples(
             if len(named) < len(row):
                 raise InputError(f"{origin} has columns that differ only in case: {list(row)}.")
             unseen -= named.keys()
-            yield _sample(_fields(named, columns), list(row), columns, origin, notes)
+            shape, fields = _fields(named, columns, notes)
+            if shape:
+                yield _sample(shape, fields, origin, notes)
+            elif _plain(columns.get("text", "text")) in named and not fields:
+                notes["Rows of empty text, left out"] += 1
+            else:
+                raise InputError(
+                    f"{origin} has the columns {list(row)}, but needs one of these, not empty: "
+                    "messages, conversations, prompt, question, instruction, turns, text or "
+                    "input_ids. Map other names with --column prompt=NAME --column "
+                    "completion=NAME, or with `columns` in a recipe or a call."
+                )
     if unseen:
         raise InputError(f"No row has the column {min(unseen)!r}. The last has {list(row)}.")
 
@@ -90,51 +98,48 @@ def _plain(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 
-def _fields(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
-    mapped = {name: row.get(_plain(column)) for name, column in columns.items()}
-    taken = set(map(_plain, columns.values()))
-    free = {name: value for name, value in row.items() if name not in taken and not is_blank(value)}
-    found = {
-        name: free[alias]
-        for name, aliases in FIELDS.items()
-        for alias in reversed(aliases)
-        if alias in free
-    }
-    if "prompt" not in found | mapped and "input" in free and "completion" in found | mapped:
-        found["prompt"] = found.pop("input")
-    return {name: value for name, value in (found | mapped).items() if not is_blank(value)}
-
-
-def _sample(
-    row: dict[str, Any],
-    names: list[str],
-    columns: Mapping[str, str],
-    origin: str,
-    notes: Counter[str],
-) -> Sample:
+def _fields(
+    row: dict[str, Any], columns: Mapping[str, str], notes: Counter[str]
+) -> tuple[str | None, dict[str, Any]]:
+    """The row's shape, and the value of each field that is not blank."""
+    filled = {name for name, value in row.items() if not is_blank(value)}
+    mapped = {name: _plain(column) for name, column in columns.items()}
+    free = filled - set(mapped.values())
+    known = [
+        (name, alias) for name, aliases in FIELDS.items() for alias in aliases if alias in free
+    ]
+    sources = dict(reversed(known)) | mapped
+    if "prompt" not in sources and sources.get("input") == "input" and "completion" in sources:
+        sources["prompt"] = sources.pop("input")
+    sources = {name: column for name, column in sources.items() if column in filled}
     shapes = [shape for shape in _SHAPES if shape in columns] or _SHAPES
-    match next((shape for shape in shapes if shape in row), None):
+    shape = next((shape for shape in shapes if shape in sources), None)
+    if shape:
+        used = {sources.get(name) for name in (shape, *_SHAPES[shape])}
+        for column in sorted({*sources.values(), *(alias for _, alias in known)} - used):
+            notes[f"Rows read from `{sources[shape]}` whose `{column}` is not used"] += 1
+    return shape, {name: row[column] for name, column in sources.items()}
+
+
+def _sample(shape: str, row: dict[str, Any], origin: str, notes: Counter[str]) -> Sample:
+    match shape:
         case "input_ids":
             return tokens_of(row, origin)
         case "text":
             return Document(text_of(row["text"], origin), origin)
         case "messages":
             messages = messages_of(row["messages"], origin)
+            if "completion" in row and messages and messages[-1]["role"] == "assistant":
+                notes["Rows whose completion is not used, as their messages end in an answer"] += 1
+            elif "completion" in row:
+                messages = _completed(messages, row["completion"], origin)
         case "prompt":
             messages = _exchange(row, origin)
-        case "turns":
+        case _:
             turns = as_list(row["turns"], "turns", origin)
-            messages = _turn("user", turns if _has_roles(turns) else next(iter(turns), ""), origin)
+            messages = _turn("user", turns if has_roles(turns) else next(iter(turns), ""), origin)
             if len(turns) > len(messages):
                 notes["Later `turns` left out, for want of answers"] += len(turns) - 1
-        case _:
-            raise InputError(
-                f"{origin} has the columns {names}, but needs one of these, not empty: "
-                "messages, "
-                "conversations, prompt, question, instruction, turns, text or input_ids. "
-                "Map other names with --column prompt=NAME --column completion=NAME, or with "
-                "`columns` in a recipe or a call."
-            )
     if not any(message["content"].strip() for message in messages):
         raise InputError(f"{origin} has no text. Fill the row in, or remove it.")
     if "system" in row and messages[0]["role"] != "system":
@@ -145,13 +150,8 @@ def _sample(
     return Conversation(messages, tools_of(row.get("tools"), origin), origin, arguments)
 
 
-def _has_roles(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ("role" in first or "from" in first)
-
-
 def _turn(role: str, value: Any, origin: str) -> list[Message]:
-    if _has_roles(value):
+    if has_roles(value):
         return messages_of(value, origin)
     return [{"role": role, "content": text_of(value, origin)}]
 
@@ -164,39 +164,14 @@ def _exchange(row: dict[str, Any], origin: str) -> list[Message]:
             raise InputError(f"{origin}: history must hold pairs of a prompt and its answer.")
         messages += _turn("user", pair[0], origin) + _turn("assistant", pair[1], origin)
     asked = _turn("user", row["prompt"], origin)
-    if "input" in row and not _has_roles(row["prompt"]):
+    if "input" in row and not has_roles(row["prompt"]):
         asked[0]["content"] += "\n\n" + text_of(row["input"], origin)
-    if "completion" not in row:
-        return messages + asked
-    # Earlier answers in a prompt are context: only the completion is learned.
-    context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in asked]
-    return messages + context + _turn("assistant", row["completion"], origin)
+    return messages + (
+        _completed(asked, row["completion"], origin) if "completion" in row else asked
+    )
 
 
-def tokens_of(row: Mapping[str, Any], origin: str) -> Tokens:
-    """Token ids, without the padding that an `attention_mask` shows."""
-
-    def column(name: str) -> NDArray[np.int64]:
-        try:
-            values = np.asarray(structured(row[name], name, origin))
-        except ValueError:
-            values = np.empty(0)
-        if values.ndim != 1 or values.dtype.kind not in "iub":
-            raise InputError(f"{origin}: {name} must be a flat list of whole numbers.")
-        return values.astype(np.int64)
-
-    ids = column("input_ids")
-    given = {
-        name: column(name) for name in ("labels", "loss_mask", "attention_mask") if name in row
-    }
-    for name, values in given.items():
-        if len(values) != len(ids):
-            raise InputError(f"{origin} has {len(ids)} input_ids, but {len(values)} in {name}.")
-    labels, ones = given.get("labels", ids), np.ones_like(ids)
-    if ((labels != ids) & (labels != IGNORED)).any():
-        raise InputError(f"{origin}: each label must be its own token, unshifted, or {IGNORED}.")
-    mask = (labels != IGNORED) & (given.get("loss_mask", ones) != 0)
-    real = given.get("attention_mask", ones) != 0
-    if not real.any():
-        raise InputError(f"{origin} has no tokens but padding.")
-    return Tokens(ids[real], mask[real], origin)
+def _completed(prompt: list[Message], completion: Any, origin: str) -> list[Message]:
+    """Earlier answers in a prompt are context: only the completion is learned."""
+    context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in prompt]
+    return context + _turn("assistant", completion, origin)

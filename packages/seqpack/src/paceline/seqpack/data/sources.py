@@ -24,7 +24,10 @@ _log = logging.getLogger(__name__)
 def find_files(data: Data) -> list[Path]:
     """Each file once, in a fixed order."""
     names = [data] if isinstance(data, str | Path) else data
-    files = {path.resolve(): path for name in names for path in _files_of(str(name))}
+    try:
+        files = {path.resolve(): path for name in names for path in _files_of(str(name))}
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot read {', '.join(map(str, names))}: {error}") from error
     if not files:
         raise InputError("No data was named. Give a file, a folder, a glob or a Hub dataset.")
     return list(files.values())

@@ -7,8 +7,9 @@ marker, and ends with the first end-of-turn token after its own.
 """
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 from paceline.seqpack.data.messages import Message
@@ -29,8 +30,8 @@ def assistant_spans(
     if not answers:
         return {}
     finder = _Finder(template, chat, text, {*answers, *(i - 1 for i in answers)})
-    if any(i and finder.lacks(i - 1) for i in answers):
-        notes["Rows with a message that the chat template leaves out"] += 1
+    if any(finder.lacks(i) or (i and finder.lacks(i - 1)) for i in answers):
+        notes["Rows with a message whose text the chat template leaves out"] += 1
     spans = {index: finder.spans(index) for index in answers}
     if finder.unended:
         notes["Rows with an answer that the chat template gives no end-of-turn token"] += 1
@@ -77,13 +78,13 @@ class _Finder:
         same, self.places = _unmarked(template.render(replace(chat, messages=marked)))
         if same != text:
             raise self._lost("its layout depends on how a message ends")
+        self.answers = [i for i, m in enumerate(marked) if m["role"] == "assistant"]
         self.unended = False
         self.limits = [*self.places.values(), len(text) + 1]
         self.openings: dict[str, list[str]] = {}  # by the role before, longest first
 
     def lacks(self, index: int) -> bool:
-        message = self.chat.messages[index]
-        marked = message["role"] != "assistant" and message != self.marked[index]
+        marked = self.chat.messages[index]["content"] != self.marked[index]["content"]
         return marked and f"{index}t" not in self.places
 
     def spans(self, index: int) -> list[Span]:
@@ -118,14 +119,22 @@ class _Finder:
             if self.text.startswith(opening, place):
                 return (place or 0) + len(opening)
 
-        before = replace(self.chat, messages=self.marked[:index])
-        prompt, places = _unmarked(self.template.render(before, prompting=True))
-        anchor = next((name for name in reversed(places) if name in self.places), "")
-        base, opening = self.places.get(anchor, 0), prompt[places.get(anchor, 0) :]
+        if (turn := bisect_left(self.answers, index)) > 1:
+            # The opening seldom depends on more than the chat's start and the latest round.
+            first, latest = self.answers[0], self.answers[turn - 1]
+            with suppress(InputError):
+                anchor, base, opening = self._opening(
+                    self.marked[:first] + self.marked[latest:index]
+                )
+                if int(anchor[:-1] or -1) >= latest and self.text.startswith(opening, base):
+                    return base + len(opening)
+
+        anchor, base, opening = self._opening(self.marked[:index])
         openings = [opening]
         if not self.text.startswith(opening, base):
             # The prompt may open a block of reasoning that this turn does not have.
             openings.append(self._matching_tokens(opening, base))
+            before = replace(self.chat, messages=self.marked[:index])
             closed, ends = _unmarked(self.template.render(before))
             least = _shared(closed[ends.get(anchor, 0) :], opening)
             if len(openings[-1]) <= least and not self._starts_text(index, base, openings[-1]):
@@ -133,6 +142,13 @@ class _Finder:
         if anchor == f"{index - 1}t" and role != "assistant":
             self.openings[role] = openings
         return base + len(openings[-1])
+
+    def _opening(self, messages: list[Message]) -> tuple[str, int, str]:
+        """The last marker in a prompt, its place in the whole text, and what follows it."""
+        marked = self.template.render(replace(self.chat, messages=messages), prompting=True)
+        prompt, places = _unmarked(marked)
+        anchor = next((name for name in reversed(places) if name in self.places), "")
+        return anchor, self.places.get(anchor, 0), prompt[places.get(anchor, 0) :]
 
     def _starts_text(self, index: int, base: int, opening: str) -> bool:
         content, start = self.chat.messages[index]["content"].strip(), base + len(opening)

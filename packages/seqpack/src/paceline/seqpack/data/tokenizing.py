@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from paceline.seqpack.data.rows import Conversation, Document, Sample, Tokens
+from paceline.seqpack.data.rows import Conversation, Document, Sample
 from paceline.seqpack.data.spans import Span, assistant_spans
 from paceline.seqpack.data.template import ChatTemplate
+from paceline.seqpack.data.tokens import Tokens
 from paceline.seqpack.errors import InputError
 
 TrainOn = Literal["assistant", "last", "all"]
@@ -77,7 +78,7 @@ def _encoded(batch: list[tuple[Sample, str, list[Span]]], tokenizer: Any) -> Ite
             ids = next(documents).ids
             if (end := tokenizer.eos_token_id) is not None and ids[-1:] != [end]:
                 ids.append(end)
-            yield Tokens(np.array(ids), np.ones(len(ids), bool), sample.origin)
+            yield Tokens(np.array(ids), np.ones(len(ids), bool), sample.origin, is_text=True)
         else:
             yield sample
 
@@ -89,4 +90,4 @@ def _masked(encoding: Any, spans: list[Span], origin: str) -> Tokens:
         first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
         stop = bisect_left(tokens, end, key=lambda token: encoding.token_to_chars(token)[0])
         mask[first:stop] = True
-    return Tokens(np.array(encoding.ids), mask, origin)
+    return Tokens(np.array(encoding.ids), mask, origin, is_text=False)
