@@ -44,10 +44,12 @@ if __name__ == "__main__":
     parser.add_argument("--kinds", nargs="+", default=["jsonl", "json", "csv", "parquet"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     given = parser.parse_args()
-    lines = given.rows.read_text().splitlines()
+    lines = given.rows.read_text().strip().split("\n")
     for kind in given.kinds:
         for copies in given.copies:
             with tempfile.TemporaryDirectory() as folder:
                 write(lines, copies, path := Path(folder, f"rows.{kind}"))
                 (cold, peak), (warm, _) = pack(path, given.model), pack(path, given.model)
-            print(f"{kind}, {len(lines) * copies:,} {cold:.1f} s, {peak:.2f} GB, then {warm:.1f} s")
+            print(
+                f"{kind}, {len(lines) * copies:,}: {cold:.1f} s, {peak:.2f} GB, then {warm:.1f} s"
+            )

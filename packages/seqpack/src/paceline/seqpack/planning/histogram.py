@@ -14,8 +14,8 @@ _LOW = 2**32 - 1
 
 
 @njit(cache=True, nogil=True)
-def pack(sizes: Any, longest: int, capacity: int, first_fit: bool, exact: bool) -> tuple[Any, int]:
-    """Return each sequence's bin, and the number of bins. `exact` also tries `_fill_exactly`."""
+def pack(sizes: Any, longest: int, capacity: int, first_fit: bool, exact: bool, bin_of: Any) -> int:
+    """Fill `bin_of` in, and return the number of bins. `exact` also tries `_fill_exactly`."""
     counts = np.zeros(longest + 1, np.int64)
     for size in sizes:
         counts[np.uint64(size)] += 1  # Unsigned indices skip the test for negative ones.
@@ -28,7 +28,8 @@ def pack(sizes: Any, longest: int, capacity: int, first_fit: bool, exact: bool) 
             other_runs, other_bins = _fill_exactly(counts.copy(), capacity, from_longest)
             if other_bins < num_bins:
                 runs, num_bins = other_runs, other_bins
-    return _deal(sizes, longest, runs), num_bins
+    _deal(sizes, longest, runs, bin_of)
+    return num_bins
 
 
 @njit(cache=True, nogil=True)
@@ -138,14 +139,13 @@ def _fill_exactly(counts: Any, capacity: int, from_longest: bool) -> tuple[Any, 
 
 
 @njit(cache=True, nogil=True)
-def _deal(sizes: Any, longest: int, runs: Any) -> Any:
+def _deal(sizes: Any, longest: int, runs: Any, bin_of: Any) -> None:
     """Give each sequence the next free place in the runs of its size."""
     cursors = np.zeros((longest + 1, 4), np.int32)  # next bin, end of its run, next run, unused
     following = np.empty(len(runs), np.int32)
     for run in range(len(runs) - 1, -1, -1):
         following[run] = cursors[runs[run, 0], 2]
         cursors[runs[run, 0], 2] = run
-    bin_of = np.empty(len(sizes), np.int32)
     for item, signed in enumerate(sizes):
         size = np.uint64(signed)
         if cursors[size, 0] == cursors[size, 1]:
@@ -154,4 +154,3 @@ def _deal(sizes: Any, longest: int, runs: Any) -> Any:
             cursors[size, 2] = following[run]
         bin_of[item] = cursors[size, 0]
         cursors[size, 0] += 1
-    return bin_of

@@ -96,9 +96,9 @@ def plan(
     if keep_order:
         bin_of, num_bins = in_order.cut(sizes, capacity, sizes, np.inf)
     else:
-        bin_of, num_bins = histogram.pack(
-            sizes, longest, capacity, strategy == "first_fit", strategy == "fewest"
-        )
+        bin_of = np.empty(len(sizes), np.int32)  # NumPy asks for huge pages, and Numba does not.
+        first_fit, exact = strategy == "first_fit", strategy == "fewest"
+        num_bins = histogram.pack(sizes, longest, capacity, first_fit, exact, bin_of)
     wanted = num_bins + -num_bins % int(bin_multiple)
     if wanted > len(sizes):
         raise InputError(
