@@ -1,11 +1,12 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
 import tiny
-from paceline.draft import Eagle3, Eagle3Objective, prime_copying
-from paceline.seqpack import collate
+from paceline.draft import Eagle3, Eagle3Objective, prime_copying, tag_draft_parameters, with_draft
+from paceline.seqpack import collate, sft_objective
 from paceline.specdecode import Decoding, EmbeddedEngine
 from paceline.train import Schedule, train
 
@@ -37,6 +38,39 @@ def test_one_microbatch_equals_many_uneven_ones(job):
     assert [step.tokens for step in split] == [31] * 3
     assert [step.loss for step in split] == pytest.approx([step.loss for step in whole], rel=1e-4)
     torch.testing.assert_close(other.state_dict(), draft.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("silent", [None, "policy", "draft"])
+@pytest.mark.parametrize("max_norm", [1e9, 0.01])
+def test_beside_a_policy_each_gets_the_gradient_of_its_own_unsplit_batch(job, silent, max_norm):
+    draft, draft_objective, examples = job
+    both = torch.nn.ModuleDict({"policy": tiny.model().requires_grad_(), "draft": draft})
+    alone = copy.deepcopy(both)
+    tag_draft_parameters(draft.parameters())
+
+    def scoring(side, some):
+        """The policy learns every token, and the draft only the answers."""
+        masks = [(e.loss_mask | (side == "policy")) & (side != silent) for e in some]
+        return collate([replace(e, loss_mask=m) for e, m in zip(some, masks, strict=True)])
+
+    def objective(model, some):
+        policy = sft_objective(model["policy"], scoring("policy", some))
+        return with_draft(policy, draft_objective(model["draft"], scoring("draft", some)))
+
+    optimizer = torch.optim.SGD([p for p in both.parameters() if p.requires_grad], 1.0)
+    steps, schedule = [[examples[:1], examples[1:]]], Schedule(1, warmup_steps=1)
+    [step] = train(both, objective, steps, [optimizer], schedule, max_norm)
+
+    losses = {"policy": step.loss, "draft": step.metrics["draft_loss"]}
+    for side, own in [("policy", sft_objective), ("draft", draft_objective)]:
+        loss, count, _ = own(alone[side], scoring(side, examples))
+        assert (count == 0) == (side == silent)
+        (mean := loss / count.clamp(min=1)).backward()
+        assert losses[side] == pytest.approx(mean.item(), rel=1e-4, abs=1e-5)
+        torch.nn.utils.clip_grad_norm_(alone[side].parameters(), max_norm)
+        for after, before in zip(both[side].parameters(), alone[side].parameters(), strict=True):
+            expected = before if before.grad is None else before - before.grad
+            torch.testing.assert_close(after, expected, atol=1e-6, rtol=1e-4)
 
 
 def test_a_loss_that_is_not_finite_stops_before_the_weights_change(job):

@@ -4,14 +4,11 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
-from torch import nn
 
 from paceline.seqpack import Objective, PackedBatch
-
-Model = TypeVar("Model", bound=nn.Module)
+from paceline.train.step import Model, backward_step, mixed_precision
 
 
 @dataclass(frozen=True)
@@ -55,29 +52,14 @@ def train(
 
     A resumed run passes `steps_done`, and `steps` from there on.
     """
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    device = parameters[0].device
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
     started, elapsed = time.monotonic(), 0.0
     for index, microbatches in enumerate(steps, steps_done):
-        model.zero_grad()
-        sums = []
-        for batch in microbatches:
-            with _mixed_precision(device):
-                result = objective(model, batch)
-            result.sum_loss.backward()
-            values = [result.count, result.sum_loss.detach(), *result.metrics.values()]
-            sums.append(torch.stack([value.float() for value in values]))
-        totals = torch.stack(sums).sum(0)
-        count = totals[0].clamp(min=1)
-        torch._foreach_div_([p.grad for p in parameters if p.grad is not None], count)
-        norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm)
-
+        figures = backward_step(model, objective, microbatches, max_grad_norm)
         # The step's only wait for the device: a bad gradient must never reach the weights.
-        grad_norm, tokens, loss, *means = torch.stack(
-            [norm, totals[0], *totals[1:] / count]
-        ).tolist()
-        if not math.isfinite(loss + grad_norm):
+        metrics = dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
+        tokens, loss, grad_norm = (metrics.pop(name) for name in ("tokens", "loss", "grad_norm"))
+        if not math.isfinite(loss + grad_norm + metrics.get("draft_grad_norm", 0)):
             raise FloatingPointError(
                 f"Step {index + 1} has loss {loss}, gradient norm {grad_norm}."
             )
@@ -88,7 +70,6 @@ def train(
 
         elapsed = time.monotonic() - started
         progress = schedule.progress(index + 1, elapsed)
-        metrics = dict(zip(result.metrics, means, strict=True))
         yield Step(index + 1, progress, int(tokens), loss, grad_norm, rates[0][0]["lr"], metrics)
         if schedule.progress(index + 1, elapsed + elapsed / (index + 1 - steps_done)) == 1:
             break  # Another step would overrun.
@@ -101,12 +82,8 @@ def evaluate(model: Model, objective: Objective[Model], batches: Iterable[Packed
     training = model.training
     model.eval()
     try:
-        with _mixed_precision(next(model.parameters()).device):
+        with mixed_precision(next(model.parameters()).device):
             results = [objective(model, batch) for batch in batches]
     finally:
         model.train(training)
     return float(sum(r.sum_loss.float() for r in results) / sum(r.count for r in results))
-
-
-def _mixed_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")

@@ -1,7 +1,7 @@
 """The contract between a loss and the loop that trains on it."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor, nn
 
@@ -13,7 +13,7 @@ class ObjectiveResult(NamedTuple):
 
     sum_loss: Tensor
     count: Tensor  # type: ignore[assignment]  # Megatron's name, which hides tuple.count
-    metrics: dict[str, Tensor]
+    metrics: dict[str, Any]  # tensors, but for a draft's payload
 
 
 Model = TypeVar("Model", bound=nn.Module)
