@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, count, islice
 
 import numpy as np
@@ -12,13 +13,13 @@ import torch
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.recipe import SftRecipe
 from paceline.pipelines.source import Source
+from paceline.pipelines.tokenizing import fitted_examples
 from paceline.seqpack import (
     Examples,
     InputError,
     PackedBatch,
     collate,
     find_files,
-    load_examples,
     plan,
 )
 
@@ -35,19 +36,21 @@ class Feed:
     @classmethod
     def load(cls, recipe: SftRecipe, source: Source, progress: Progress) -> "Feed":
         def read(names: list[str], without: Examples | None = None) -> Examples:
-            progress("Tokenizing")
             taken = {path.resolve() for path in without.files} if without else set()
             files = [path for path in find_files(names) if path.resolve() not in taken]
             if not files:
                 raise InputError("eval_data names all the files of data. Hold some apart.")
-            examples = load_examples(
+            examples = fitted_examples(
                 files,
                 source.tokenizer,
+                recipe.capacity,
+                source.context,
+                recipe.overlong,
+                progress,
                 columns=recipe.columns,
                 train_on=recipe.train_on,
                 template_arguments=recipe.template_arguments,
-                on_rows=lambda rows: progress("Tokenizing", None, f"{rows:,} rows"),
-            ).fit(min(recipe.capacity, source.context or recipe.capacity), recipe.overlong)
+            )
             rows = source.config.get_text_config().vocab_size
             if len(source.tokenizer) > rows and examples.tokens.max() >= rows:
                 raise InputError(
@@ -64,11 +67,12 @@ class Feed:
         held = min(recipe.eval_examples, int(len(train) * _HELD_OUT_SHARE))
         return cls(recipe, train.select(np.sort(order[held:])), train.select(order[:held]))
 
-    @property
+    @cached_property
     def total_steps(self) -> int:
+        if self.recipe.steps:
+            return self.recipe.steps
         rows = plan(self.train.lengths, self.recipe.capacity).num_bins
-        epochs = self.recipe.epochs or 1
-        return self.recipe.steps or math.ceil(epochs * rows / self.recipe.rows_per_step)
+        return math.ceil((self.recipe.epochs or 1) * rows / self.recipe.rows_per_step)
 
     def steps(self, done: int, device: torch.device) -> Iterator[list[PackedBatch]]:
         """Each pass is packed anew. Data and dropout depend on the seed and the step alone."""

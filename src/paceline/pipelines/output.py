@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from transformers import PreTrainedTokenizerBase
 
 from paceline.draft import load_draft
+from paceline.pipelines.out_guard import holds_earlier_run, locked
 from paceline.pipelines.source import load_tokenizer
 from paceline.quant import load_quantized
 from paceline.seqpack import InputError
@@ -28,17 +28,8 @@ _log = logging.getLogger(__name__)
 
 def check_output(out: Path, overwrite: bool) -> None:
     """Refuse a place where a result would replace something that the user did not give up."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Give --out a new or empty folder.")
-    if (out / _MANIFEST).exists():
-        if not overwrite:
-            raise InputError(
-                f"{out} holds an earlier result. Add --overwrite, or use another --out."
-            )
-    elif others := sorted(p.name for p in out.glob("*") if p.name not in (_STAGING, "lost+found")):
-        raise InputError(
-            f"{out} holds other files ({others[0]}). Give --out a new or empty folder."
-        )
+    if holds_earlier_run(out, _MANIFEST, [_STAGING]) and not overwrite:
+        raise InputError(f"{out} holds an earlier result. Add --overwrite, or use another --out.")
 
 
 @contextmanager
@@ -59,14 +50,7 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
             with suppress(OSError):  # It holds the result.
                 out.rmdir()
 
-    with ExitStack() as stack:
-        try:
-            staging.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(staging / "lock", blocking=False))
-        except Timeout:
-            raise InputError(f"Another run is writing to {out}. Use another --out.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
+    with locked(out, staging / "lock"), ExitStack() as stack:
         stack.callback(clean_up)
         check_output(out, overwrite)
         for folder in (new, old):

@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from paceline.pipelines.progress import Progress, silent
 from paceline.pipelines.source import open_tokenizer
-from paceline.seqpack import Data, Example, Overlong, TrainOn, load_examples, plan
+from paceline.pipelines.tokenizing import fitted_examples
+from paceline.seqpack import Data, Example, Overlong, TrainOn, plan
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,17 @@ def pack(
 ) -> Packing:
     """Tokenize `data` into the cache and plan its rows, as training would. No weights are read."""
     tokenizer, context = open_tokenizer(model)
-    progress("Tokenizing")
-    examples = load_examples(
+    examples = fitted_examples(
         data,
         tokenizer,
+        capacity,
+        context,
+        overlong,
+        progress,
         columns=columns,
         train_on=train_on,
         template_arguments=template_arguments,
-        on_rows=lambda rows: progress("Tokenizing", None, f"{rows:,} rows"),
-    ).fit(min(capacity, context or capacity), overlong)
+    )
     progress("Planning")
     bins, tokens = plan(examples.lengths, capacity).num_bins, int(examples.lengths.sum())
     notes = dict(examples.notes)
@@ -76,11 +79,11 @@ def _histogram(lengths: Any) -> list[dict[str, int]]:
     >>> [tuple(bar.values()) for bar in _histogram(np.array([3, 4, 9]))]
     [(3, 4, 2), (5, 8, 0), (9, 16, 1)]
     """
-    powers = np.frexp(lengths - 1)[1]
+    counts = np.bincount(np.frexp(lengths - 1)[1])
     return [
         {"least": 2**power // 2 + 1, "most": 2**power, "examples": count}
-        for power, count in enumerate(np.bincount(powers).tolist())
-        if power >= powers.min()
+        for power, count in enumerate(counts.tolist())
+        if counts[: power + 1].any()
     ]
 
 

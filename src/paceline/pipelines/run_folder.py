@@ -3,14 +3,14 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from paceline.pipelines.out_guard import holds_earlier_run, locked
 from paceline.seqpack import InputError
 
 FORMAT_VERSION = 1
@@ -28,13 +28,7 @@ class RunFolder:
 
     def check(self, inputs: Iterable[str | Path]) -> None:
         """Refuse a place where the run would replace a user's files, or its own `inputs`."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. Give --out a new or empty folder.")
-        others = {p.name for p in self.path.glob("*")} - {_LOCK, _STAGING, "lost+found"}
-        if others and _MANIFEST not in others:
-            raise InputError(
-                f"{self.path} holds other files ({min(others)}). Give --out a new or empty folder."
-            )
+        holds_earlier_run(self.path, _MANIFEST, [_LOCK, _STAGING])
         for given in (Path(name).resolve() for name in inputs):
             if any(given.is_relative_to(self.path / own) for own in _PRODUCTS):
                 raise InputError(
@@ -44,14 +38,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, identity: dict[str, Any], overwrite: bool) -> Iterator[None]:
         """Hold the folder for the run that `identity` describes. An earlier one must match."""
-        with ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.path / _LOCK, blocking=False))
-            except Timeout:
-                raise InputError(f"Another run is writing to {self.path}.") from None
-            except OSError as error:
-                raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        with locked(self.path, self.path / _LOCK):
             earlier = self._earlier()
             if earlier is not None and self.checkpoint.exists() and not overwrite:
                 self._check_same(earlier, identity)

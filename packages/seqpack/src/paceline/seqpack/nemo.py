@@ -22,7 +22,7 @@ class FlashAttentionKwargs:
 
 def get_flash_attention_kwargs(input_lengths: Tensor) -> FlashAttentionKwargs:
     """The boundaries and the longest length of sequences laid end to end."""
-    longest = max(_counts(input_lengths, "input_lengths"), default=0)
+    longest = max(_counts(input_lengths, "input_lengths"))
     offsets = F.pad(input_lengths.cumsum(0, dtype=torch.int32), (1, 0))
     return FlashAttentionKwargs(offsets, offsets, longest, longest)
 
@@ -91,13 +91,13 @@ def unpack_tensor(
     return _spread(tensor[_places(loads, tensor.device)], lengths, 0, 0)
 
 
-def _counts(values: Tensor | Sequence[int], name: str, least: int = 1) -> list[int]:
+def _counts(values: Tensor | Sequence[int], name: str) -> list[int]:
     given = torch.as_tensor(values)
     counts = given.tolist()
     if given.ndim != 1 or not counts or given.is_floating_point():
         raise InputError(f"{name} must be a flat list of whole numbers, and not empty.")
-    if min(counts) < least:
-        raise InputError(f"{name} has {min(counts)}, but each must be at least {least}.")
+    if min(counts) < 1:
+        raise InputError(f"{name} has {min(counts)}, but each must be at least 1.")
     return counts
 
 
