@@ -2,6 +2,7 @@
 UV_VERSION := 0.14.0
 TOOLS := .tools/uv-$(UV_VERSION)
 UV := $(TOOLS)/bin/uv
+SPECULATORS := .tools/speculators
 RUN := $(UV) run --no-sync
 EXPORT := $(UV) export --quiet --all-packages --all-extras --no-emit-workspace \
 	--no-hashes --no-header --no-annotate
@@ -9,10 +10,10 @@ EXPORT := $(UV) export --quiet --all-packages --all-extras --no-emit-workspace \
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_OUT := out/demo
 
-.PHONY: demo install install-test lint pins test test-fast test-gpu
+.PHONY: demo install install-test lint peers pins test test-fast test-gpu
 
 demo: install
-	$(RUN) paceline optimize $(DEMO_MODEL) --out $(DEMO_OUT) --overwrite
+	$(RUN) paceline optimize $(DEMO_MODEL) --out $(DEMO_OUT) --budget 10m --overwrite
 	$(RUN) paceline generate $(DEMO_OUT) "Explain in a few sentences why the sky is blue."
 
 test: install-test lint
@@ -21,10 +22,11 @@ test: install-test lint
 test-fast: install
 	$(RUN) pytest -m "not gpu and not slow"
 
-test-gpu: install
+test-gpu: install peers
 	$(RUN) pytest -m gpu
 	$(RUN) python benchmarks/shapes.py --model qwen3-8b
 	$(RUN) python benchmarks/sft_step.py qwen3-8b --lora --steps 20 --only paceline trainer-padded
+	$(RUN) python benchmarks/draft_step.py qwen3-8b --rows 4096 --methods eagle3 dflash dspark
 
 lint: install
 	$(RUN) ruff check
@@ -41,8 +43,14 @@ pins: $(UV)
 install: $(UV)
 	$(UV) sync --inexact
 
-install-test: $(UV)
+install-test: $(UV) peers
 	$(UV) sync --inexact --extra vllm
+
+# speculators needs an older transformers, so it has an environment of its own.
+peers: $(UV)
+	$(UV) venv --quiet --allow-existing $(SPECULATORS)
+	$(UV) pip install --quiet --no-compile-bytecode --python $(SPECULATORS) \
+		speculators==0.9.0 $$(grep -o '^torch==[^ ]*' pins.txt)
 
 # Debian's Python may lack venv, and an active uv environment lacks pip.
 $(UV):

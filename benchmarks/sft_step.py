@@ -10,12 +10,9 @@ activation checkpointing. A name from `shapes.py` stands for random weights and 
 import argparse
 import json
 import tempfile
-import time
-from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,14 +26,14 @@ from transformers import (
     TrainingArguments,
 )
 
-from paceline.pipelines.machine import available_device, describe
+from paceline.pipelines.machine import describe
 from paceline.seqpack import Example, PackingCollator, collate, load_examples, plan, sft_objective
 from paceline.specdecode import compute_dtype
 from paceline.train import Schedule, train
 from shapes import MODELS, random_model
+from stepping import DEVICE, Tick, now, step_memory
 
-DEVICE, RATE = available_device(), 1e-6
-Tick = Callable[[], object]  # Called before the first step, and after each.
+RATE = 1e-6
 
 
 def paceline(model: Any, examples: list[Example], job: Any, epochs: int, tick: Tick) -> None:
@@ -134,26 +131,6 @@ CONTENDERS: dict[str, Any] = {
 }
 
 
-def step_memory(run: Callable[[Tick], None]) -> float:
-    """The second step's peak in GB: all of it on a GPU, and what it allocates on a CPU."""
-    profiler = torch.profiler.profile(profile_memory=True)
-    if DEVICE.type == "cuda":
-        peaks = []
-
-        def note() -> None:
-            peaks.append(torch.cuda.max_memory_allocated())
-            torch.cuda.reset_peak_memory_stats()
-
-        run(note)
-        return peaks[2] / 1e9
-    actions: Iterator[Tick] = iter([int, profiler.start, profiler.stop])
-    run(lambda: next(actions, int)())
-    with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(f"{folder}/trace.json")
-        events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
-    return max(e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]") / 1e9
-
-
 def measure(
     name: str, job: Any, examples: list[Example], typical: list[Example]
 ) -> dict[str, float]:
@@ -172,12 +149,7 @@ def measure(
     one_step = argparse.Namespace(**vars(job) | {"capacity": sum(map(len, typical))})
     memory = step_memory(partial(CONTENDERS[name], model, typical, one_step, 2))  # and warm-up
     times: list[float] = []
-
-    def tick() -> None:
-        torch.get_device_module(DEVICE).synchronize()
-        times.append(time.perf_counter())
-
-    CONTENDERS[name](model, examples, job, 1, tick)
+    CONTENDERS[name](model, examples, job, 1, lambda: times.append(now()))
     speed = sum(int(example.loss_mask[1:].sum()) for example in examples) / (times[-1] - times[0])
     return {"tokens_per_second": round(speed, 1), "step_gb": round(memory, 2)}
 

@@ -1,4 +1,4 @@
-"""Decoding and draft training at a real model's shapes, from random weights, with no download.
+"""Decoding at a real model's shapes, from random weights, with no download.
 
 python benchmarks/shapes.py --model qwen3-8b
 """
@@ -6,14 +6,11 @@ python benchmarks/shapes.py --model qwen3-8b
 import argparse
 import json
 import tempfile
-import time
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from paceline.draft import default_taps
-from paceline.pipelines.drafting import train_draft
 from paceline.pipelines.machine import default_device, describe
 from paceline.pipelines.progress import silent
 from paceline.pipelines.timing import Generate, Timing, race, transformers_generate
@@ -64,12 +61,6 @@ def run(name: str, batch_size: int, new_tokens: int) -> dict[str, Any]:
     engine = EmbeddedEngine(target, device=device, stop_tokens=())
     speeds |= {f"INT8 engine, {k}": speed(engine.generate, d) for k, d in decodings.items()}
 
-    taps = default_taps(config.num_hidden_layers)
-    answered = engine.generate(prompts, Decoding(new_tokens, 1.0, 0, batch_size, 0, taps))
-    answers = [completion.as_example(torch.bfloat16) for completion in answered]
-    started = time.perf_counter()
-    _, training = train_draft(target, answers, prompts, 20, device, silent)
-    speeds["draft training"] = round(training.trained_tokens / (time.perf_counter() - started), 1)
     return {"model": name, "device": describe(device), "tokens_per_second": speeds}
 
 

@@ -124,6 +124,6 @@ def test_generate_names_what_is_wrong_with_its_folder(tmp_path, folder):
     assert_refused(paceline("generate", folder), "either a PROMPT or --data")
     assert_refused(paceline("generate", tmp_path, "Hi"), "no readable paceline.json")
     (folder / "draft" / "model.safetensors").write_text("cut short")
-    assert_refused(paceline("generate", folder, "Hi"), "is damaged")
+    assert_refused(paceline("generate", folder, "Hi"), "are damaged")
     (folder / "paceline.json").write_text('{"format_version": 2}')
     assert_refused(paceline("generate", folder, "Hi"), "newer Paceline")

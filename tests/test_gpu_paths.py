@@ -1,15 +1,19 @@
 """The GPU's code. On `meta` tensors, mixing devices or reading a value back raises."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import tiny
-from paceline.draft import Eagle3Objective
+from paceline.draft import compiling, objective_for, with_states
 from paceline.pipelines import SftRecipe, optimize, train
 from paceline.quant import load_quantized, quantize, save_quantized
 from paceline.seqpack import Example, attention, collate, sft_objective, to_thd
 from paceline.specdecode import Decoding, EmbeddedEngine
-from paceline.specdecode.cache import Span, cache_shape
+from paceline.specdecode.cache import Span, cache_shapes
 from paceline.specdecode.kernels import portable_attention
 
 META = torch.device("meta")
@@ -23,28 +27,86 @@ def target(request, tmp_path):
     return load_quantized(tmp_path)
 
 
-def test_verifying_and_drafting_stay_on_the_device(target):
-    engine = EmbeddedEngine(target, tiny.draft(target), device=META, compiled=False)
-    caches = torch.zeros(cache_shape(target.config, 3, 40), device=META, dtype=torch.bfloat16)
-    tokens, span = (
-        torch.zeros(2, 4, dtype=torch.long, device=META),
-        Span.at([(0, 5), (2, 9)], 4, META),
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_verifying_and_drafting_stay_on_the_device(target, method):
+    engine = EmbeddedEngine(target, tiny.draft(target, None, method), device=META, compiled=False)
+    caches, draft_caches = (
+        [torch.zeros(shape, device=META, dtype=torch.bfloat16) for shape in cache_shapes(c, 3, 40)]
+        for c in (target.config, engine.proposer.config.layer)
     )
+    tokens = torch.zeros(2, 4, dtype=torch.long, device=META)
+    span = Span.at([(0, 5), (2, 9)], 4, META)
     result = engine.target(tokens, span, caches, engine.proposer.config.taps)
-    guesses = engine.proposer.propose(result.taps, tokens, span, caches[0], tokens[:, 0], 3)
+    guesses = engine.proposer.propose(result.taps, tokens, span, draft_caches, tokens[:, 0], 3)
     logits = engine.target.head(result.final)
     assert (logits.shape, logits.dtype, guesses.shape) == ((2, 4, 258), torch.bfloat16, (2, 3))
-    x = result.final.new_empty(8, 2, caches.shape[-1])
-    assert portable_attention.attention(x, x, x, caches[0], span.places, 1.0, 8).is_meta
+    x = result.final.new_empty(8, 2, caches[0].shape[-1])
+    portable_attention.store(x, x, caches[0], span.places)
+    assert portable_attention.attend(x, caches[0], span.places, 1.0, 8, False).is_meta
 
 
-def test_the_drafts_forward_and_backward_stay_on_the_device():
-    draft = tiny.draft(tiny.model()).to(META)
-    features = {"taps": torch.zeros(6, 3, 128), "final": torch.zeros(6, 128)}
-    batch = collate([Example(torch.arange(6), torch.arange(6) > 2, features)] * 2, META)
-    objective = Eagle3Objective(torch.empty(258, 128, device=META), draft.lm_head.weight)
-    objective(draft, batch).sum_loss.backward()
+def draft_step(method, device="cpu", family="mistral", copies=1):
+    target = tiny.model(family)
+    draft = tiny.draft(target, None, method, layers=2).to(device)
+    objective = objective_for(draft, target, loss="acceptance")
+    batch = with_states(target.to(device), collate(chats() * copies, device), draft.config.taps)
+
+    def loss():
+        torch.manual_seed(0)
+        return objective(draft, batch).sum_loss
+
+    return loss, [p for p in draft.parameters() if p.requires_grad]
+
+
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_the_drafts_forward_and_backward_stay_on_the_device(method):
+    target = tiny.model("mistral")
+    draft = tiny.draft(target, None, method)
+    objective = objective_for(draft, target, loss="l1")
+    teacher = replace(objective.teacher, weight=objective.teacher.weight.to(META))
+    objective = replace(objective, embedding=objective.embedding.to(META), teacher=teacher)
+    batch = with_states(target.to(META), collate(chats(), META), draft.config.taps)
+    objective(draft.to(META), batch).sum_loss.backward()
     assert all(p.grad.is_meta for p in draft.parameters() if p.requires_grad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_the_gpus_step_traces_whole_and_flex_attention_gives_the_same_loss(method, monkeypatch):
+    """On a CPU, FlexAttention has only a forward pass."""
+    loss, trained = draft_step(method)
+    expected = loss().detach()
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    monkeypatch.setattr(compiling, "on_gpu", lambda x: True)
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True)
+    )
+    torch.compiler.reset()
+    counters.clear()
+    torch.testing.assert_close(loss(), expected, rtol=1e-5, atol=0)
+    assert counters["stats"]["unique_graphs"] >= 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("method", tiny.METHODS)
+@pytest.mark.parametrize("copies", [1, 3])
+def test_on_cuda_a_drafts_step_is_the_cpus_within_rounding_and_never_waits(method, family, copies):
+    loss, trained = draft_step(method, "cpu", family, copies)
+    theirs = torch.autograd.grad(expected := loss(), trained)
+    loss, trained = draft_step(method, "cuda", family, copies)
+    for mode in ("default", "error"):  # Compiling may wait.
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            with torch.autocast("cuda", torch.bfloat16):
+                value = loss()
+            ours = torch.autograd.grad(value, trained)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(value.cpu(), expected, rtol=0.02, atol=0)
+    flat = [torch.cat([g.flatten().cpu() for g in gradients]) for gradients in (ours, theirs)]
+    assert torch.cosine_similarity(*flat, dim=0) > 0.98
 
 
 def chats():
@@ -98,9 +160,9 @@ def test_on_cuda_a_recipe_trains_and_resumes(tmp_path, lora):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("guesses", [0, 3])
-def test_on_cuda_each_token_is_the_float32_models_best_within_rounding(target, guesses):
-    engine = EmbeddedEngine(target, tiny.draft(target), device="cuda")
+@pytest.mark.parametrize(("method", "guesses"), [("eagle3", 0), ("eagle3", 3), ("dspark", 3)])
+def test_on_cuda_each_token_is_the_float32_models_best_within_rounding(target, method, guesses):
+    engine = EmbeddedEngine(target, tiny.draft(target, None, method), device="cuda")
     for answer in engine.generate(tiny.token_prompts(1, 70, 9), Decoding(30, 0, guesses, 2)):
         tokens = torch.tensor([answer.prompt_ids + answer.token_ids[:-1]])
         logits = target.float()(tokens).logits[0, len(answer.prompt_ids) - 1 :]

@@ -2,9 +2,6 @@
 
 import json
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +11,7 @@ import tiny
 from paceline.pipelines.output import Optimized
 from paceline.seqpack import Prompt
 from paceline.specdecode import Acceptance, Decoding
+from serving import assert_vllm_agrees, needs_vllm
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +22,7 @@ NEW_TOKENS, GUESSES = 40, 3
 @pytest.fixture(scope="session")
 def answers(optimized):
     result = Optimized.open(optimized)
-    tokenizer = result.load_tokenizer()
+    tokenizer = result.source.tokenizer
     prompts = [Prompt.from_text(text).encode(tokenizer) for text in UNSEEN]
     engine = result.load_engine(torch.device("cpu"), draft=True, compiled=True)
     drafted = engine.generate(prompts, Decoding(NEW_TOKENS, speculative_tokens=GUESSES))
@@ -56,26 +54,9 @@ def test_transformers_loads_the_target_and_chooses_the_same_tokens(optimized, an
         assert choices.tolist() == answer.token_ids
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="vLLM exists on Linux only")
+@needs_vllm
 def test_vllm_loads_both_and_accepts_the_same_guesses(optimized, answers, tmp_path):
-    served = Optimized(optimized, "", GUESSES)
-    _, _, target, _, speculative_config = shlex.split(served.serve_command)
-    request = {
-        "model": target,
-        "speculative_config": json.loads(speculative_config),
-        "prompts": [answer.prompt_ids for answer in answers[0]],
-        "max_tokens": NEW_TOKENS,
-    }
-    files = [tmp_path / "request.json", tmp_path / "result.json"]
-    files[0].write_text(json.dumps(request))
-    script = Path(__file__).parent / "vllm_cpu" / "decode.py"
-    subprocess.run([sys.executable, script, *files], check=True, timeout=900)
-
-    theirs, ours = json.loads(files[1].read_text()), Acceptance.of(answers[0], GUESSES)
-    print(ours, theirs["passes"], theirs["accepted_by_position"])
-    assert theirs["token_ids"] == [answer.token_ids for answer in answers[0]]
-    assert theirs["passes"] == pytest.approx(ours.passes, rel=0.05)
-    assert theirs["accepted_by_position"] == pytest.approx(ours.accepted_by_position, rel=0.05)
+    assert_vllm_agrees(Optimized.open(optimized), answers[0], GUESSES, NEW_TOKENS, tmp_path)
 
 
 def test_bench_reports_every_stage(optimized, command, tmp_path):

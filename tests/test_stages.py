@@ -4,8 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 import tiny
-from paceline.pipelines.answering import answer
-from paceline.pipelines.budget import Costs
+from paceline.pipelines.answering import Answering, answer
 from paceline.pipelines.progress import silent
 from paceline.pipelines.prompts import load_prompts
 from paceline.pipelines.source import Source
@@ -25,11 +24,15 @@ def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_pat
 
 def test_with_time_to_spare_prompts_are_answered_again_by_sampling():
     engine = EmbeddedEngine(tiny.model(max_position_embeddings=24), stop_tokens=(), compiled=False)
-    prompts = tiny.token_prompts(4)
-    examples = answer(engine, prompts, 1e6, Costs(1, 1, 1), silent)
-    [greedy] = engine.generate(prompts, Decoding())
-    assert examples[0].input_ids[4:].tolist() == greedy.token_ids[:-1]
-    assert len({tuple(example.input_ids.tolist()) for example in examples}) == 4
+    prompts = tiny.token_prompts(4, 5)
+    answers = answer(engine, prompts, Answering(taps=(1,)), silent)
+    greedy = engine.generate(prompts, Decoding())
+    [held_out], train = answers.held_out, [x.input_ids.tolist() for x in answers.train]
+    assert [train[0], held_out.input_ids.tolist()] in [
+        [c.prompt_ids + c.token_ids[:-1] for c in order] for order in (greedy, greedy[::-1])
+    ]
+    assert len(set(map(tuple, train))) == 4
+    assert len({tuple(tokens[:4]) for tokens in train}) == 1  # None answers the held-out prompt.
 
 
 def test_the_baseline_writes_and_counts_the_same_tokens_as_the_engine():
@@ -60,7 +63,7 @@ def test_the_page_is_self_contained_and_keeps_users_text_as_text(tmp_path):
     figures = 10.0, 1.0, 1.0, 0, 0.01, 0.9, 5, [0.01]
     conditions = "CPU", "float32", True, 1, 8, 0.0
     measured = Measurement(*figures, stage_gains(speeds), 1, tried, *conditions)
-    training = Training(1, 2, 3, 4, [2.0, 1.0])
+    training = Training("eagle3", 1, 2, 0, 3, 4, [2.0, 1.0], 3, [], 2, None)
     write_report(
         Report(hostile, hostile, "int8", hostile, 60, 50, 1, 0, training, measured), tmp_path
     )

@@ -5,23 +5,30 @@ import pytest
 import torch
 
 import tiny
-from paceline.draft import Eagle3, Eagle3Objective, prime_copying, tag_draft_parameters, with_draft
+from paceline.draft import (
+    acceptance_length,
+    new_draft,
+    objective_for,
+    prime,
+    tag_draft_parameters,
+    with_draft,
+)
 from paceline.seqpack import collate, sft_objective
 from paceline.specdecode import Decoding, EmbeddedEngine
 from paceline.train import Schedule, train
 
 
-@pytest.fixture
-def job():
+@pytest.fixture(params=tiny.METHODS)
+def job(request):
     target = tiny.model()
-    draft = tiny.draft(target)
+    draft = tiny.draft(target, None, request.param, guesses=3)
     engine = EmbeddedEngine(target, stop_tokens=(), compiled=False)
     examples = [
         engine.generate([prompt], Decoding(length, keep_states=draft.config.taps))[0].as_example()
         for prompt, length in zip(tiny.token_prompts(5, 9, 2), (20, 3, 11), strict=True)
     ]
-    head = target.lm_head.weight[draft.vocabulary]
-    return draft, Eagle3Objective(target.model.embed_tokens.weight, head), examples
+    every_shift = {} if request.param == "eagle3" else {"tilings": 3}  # so nothing is drawn
+    return draft, objective_for(draft, target, **every_shift), examples
 
 
 def run(draft, objective, steps, count):
@@ -110,17 +117,8 @@ def test_priming_makes_an_untrained_draft_continue_a_repeat():
     examples = [completion.as_example() for completion in completions]
     for example in examples:
         example.loss_mask[20:-1] = True
-    embedding, batch = target.model.embed_tokens.weight, collate(examples[:5])
-    draft = Eagle3.for_target(target.config, embedding, torch.arange(258))
-
-    def accuracy():
-        states, _ = Eagle3Objective(embedding, embedding, steps=1).unroll(draft, batch)
-        return (
-            (draft.lm_head(states[0]).argmax(-1) == batch.input_ids[batch.scored + 1])
-            .float()
-            .mean()
-        )
-
-    assert accuracy() < 0.05
-    prime_copying(draft, embedding, examples[5:])
-    assert accuracy() > 0.3
+    draft = new_draft("eagle3", target, torch.arange(258))
+    objective, held_out = objective_for(draft, target), [collate(examples[:5])]
+    assert acceptance_length(draft, objective, held_out, 1) < 1.05
+    prime(draft, objective.embedding, [collate(examples[5:])])
+    assert acceptance_length(draft, objective, held_out, 1) > 1.3

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from paceline.draft import Eagle3
+from paceline.draft import new_draft
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -28,9 +28,37 @@ FAMILIES = {
         "max_window_layers": 2,
     },
 }
+_GEMMA4 = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 16,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "vocab_size_per_layer_input": 258,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 3.0,
+    "pad_token_id": 0,
+}
+_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}
+# Targets for a draft, which are not quantized.
+OTHER_FAMILIES = {
+    "qwen3_moe": _EXPERTS | {"num_experts_per_tok": 2, "head_dim": 32},
+    "gemma4_text": _GEMMA4,
+    "gemma4": _GEMMA4
+    | _EXPERTS
+    | {
+        "enable_moe_block": True,
+        "top_k_experts": 2,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+    },
+}
+METHODS = ("eagle3", "dflash", "dspark")
 _TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{{ opening }}{% endif %}"
 )
 
 
@@ -47,7 +75,12 @@ def config(family="llama", **changes):
         "bos_token_id": None,
         "eos_token_id": 257,
     }
-    return AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | changes)
+    sizes |= FAMILIES.get(family, {}) | changes
+    if family == "gemma4":  # the multimodal wrapper
+        vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        vision |= {"position_embedding_size": 8, "head_dim": 8}
+        return AutoConfig.for_model(family, text_config=sizes, vision_config=vision)
+    return AutoConfig.for_model(family, **sizes)
 
 
 def model(family="llama", dtype=torch.float32, **changes):
@@ -59,9 +92,14 @@ def model(family="llama", dtype=torch.float32, **changes):
     return made.eval()
 
 
-def draft(target, vocabulary=None):
+def target(family, **changes):
+    """Of `FAMILIES` or `OTHER_FAMILIES`."""
+    return model(family, **OTHER_FAMILIES.get(family, {}) | changes)
+
+
+def draft(target, vocabulary=None, method="eagle3", **shape):
     vocabulary = torch.arange(1, 258, 3) if vocabulary is None else vocabulary
-    made = Eagle3.for_target(target.config, target.lm_head.weight, vocabulary)
+    made = new_draft(method, target, vocabulary, num_key_value_heads=2, **shape)
     with torch.no_grad():
         for parameter in made.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
@@ -81,7 +119,7 @@ def tokenizer():
 
 
 def save(folder, family="llama", **changes):
-    model(family, **changes).save_pretrained(folder)
+    target(family, **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

@@ -50,7 +50,6 @@ def write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
 
 
 def paged_attention(*, query, output, block_table, seq_lens, query_start_loc, scale, **options):
-    assert options["causal"]
     assert not options["softcap"]
     window, page = options["sliding_window"], options["key_cache"].shape[2]
     for request, (first, stop) in enumerate(pairwise(query_start_loc.tolist())):
@@ -61,9 +60,11 @@ def paged_attention(*, query, output, block_table, seq_lens, query_start_loc, sc
             for name in ("key_cache", "value_cache")
         )
         past = length - (stop - first)
-        mask = torch.ones(stop - first, length, dtype=torch.bool).tril(past)
-        if window > 0:
-            mask = mask.triu(past - window + 1)
+        mask = torch.ones(stop - first, length, dtype=torch.bool)
+        if options["causal"]:
+            mask = mask.tril(past)
+        if window > 0:  # Both ways, as vLLM tells FlashAttention.
+            mask = mask.triu(past - window + 1).tril(past + window - 1)
         output[first:stop] = F.scaled_dot_product_attention(
             query[first:stop].transpose(0, 1), keys, values, mask, scale=scale, enable_gqa=True
         ).transpose(0, 1)
@@ -73,7 +74,14 @@ def rotate_in_place(positions, query, key, head_size, table, is_neox):
     width = table.shape[-1]
     q, k = RotaryEmbedding.forward_static(positions, query, key, head_size, width, table, is_neox)
     query.copy_(q)
-    key.copy_(k)
+    if key is not None:
+        key.copy_(k)
+
+
+def _rms_norm(x, weight, eps):
+    """A weight with two dimensions has a row for each layer, the first dimension of `x`."""
+    normed = F.rms_norm(x, x.shape[-1:], eps=eps)
+    return normed * (weight[:, None, None] if weight.ndim == 2 else weight)
 
 
 def install():
@@ -82,6 +90,6 @@ def install():
     _cpu_ops.cpu_attention_with_kv_cache = paged_attention
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _custom_ops.rotary_embedding = rotate_in_place
-    _custom_ops.rms_norm = lambda out, x, w, eps: out.copy_(F.rms_norm(x, w.shape, w, eps))
+    _custom_ops.rms_norm = lambda out, x, w, eps: out.copy_(_rms_norm(x, w, eps))
     torch.ops._C.init_cpu_memory_env = lambda _: None
     torch.cpu._is_amx_tile_supported = lambda: False  # AMX has kernels of its own.

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
 import tiny
-from paceline.draft import Eagle3Objective
+from paceline.draft import acceptance_length, objective_for
+from paceline.draft.acceptance import right_guesses
 from paceline.quant import load_quantized, quantize, save_quantized
 from paceline.seqpack import InputError, collate
 from paceline.specdecode import Acceptance, Completion, Decoding, EmbeddedEngine
@@ -27,11 +28,11 @@ def tokens_of(completions):
 
 
 @cache
-def speculating():
+def speculating(method="eagle3", compiled=False):
     """A target over so few tokens that a random draft's guesses are often right."""
     model = tiny.model("mistral", vocab_size=4, eos_token_id=None)
-    draft = tiny.draft(model, torch.tensor([0, 2, 3]))
-    return model, draft, EmbeddedEngine(model, draft, compiled=False)
+    draft = tiny.draft(model, torch.tensor([0, 2, 3]), method, layers=2)
+    return model, draft, EmbeddedEngine(model, draft, compiled=compiled)
 
 
 def narrow(prompts):
@@ -48,6 +49,36 @@ def test_int8_greedy_tokens_equal_transformers_on_modelopts_model(tmp_path, fami
     expected = [transformers_greedy(model, prompt, 20) for prompt in PROMPTS]
     for batch_size in (1, 3):
         assert tokens_of(engine.generate(PROMPTS, Decoding(20, batch_size=batch_size))) == expected
+
+
+@pytest.mark.parametrize("family", tiny.OTHER_FAMILIES)
+def test_experts_and_gemma_give_transformers_tokens_logits_and_states(family):
+    model = tiny.target(family)
+    engine = EmbeddedEngine(model, tiny.draft(model), stop_tokens=())
+    taps = engine.proposer.config.taps
+    for answer in engine.generate(PROMPTS, Decoding(8, 0, 2, batch_size=3, keep_states=taps)):
+        example = answer.as_example()
+        output = model(example.input_ids[None], output_hidden_states=True)
+        logits = engine.target.logits(example.features["final"])
+        torch.testing.assert_close(logits, output.logits[0], atol=2e-3, rtol=0)
+        states = torch.cat(output.hidden_states)[list(taps)].transpose(0, 1)
+        torch.testing.assert_close(example.features["taps"], states, atol=5e-3, rtol=0)
+        assert logits[len(answer.prompt_ids) - 1 :].argmax(-1).tolist() == answer.token_ids
+
+
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_a_shared_start_is_run_once_and_changes_nothing(method):
+    engine, (start, a, b) = speculating(method)[2], narrow(tiny.token_prompts(20, 5, 9))
+    engine.stop_tokens, prompts = frozenset(), [start + a, start + b, start + b, start[:7], a]
+    decoding = Decoding(12, speculative_tokens=3, keep_states=engine.proposer.config.taps)
+    rows = []
+    with engine.target.body.register_forward_hook(lambda *call: rows.append(call[2][0].shape[1])):
+        together = engine.generate(prompts, decoding)
+    assert max(rows[1:]) <= len(b) + 1
+    for prompt, ours in zip(prompts, together, strict=True):
+        [alone] = engine.generate([prompt], decoding)
+        assert (ours.token_ids, ours.accepted) == (alone.token_ids, alone.accepted)
+        torch.testing.assert_close(ours.as_example().features, alone.as_example().features)
 
 
 @pytest.mark.slow
@@ -77,14 +108,15 @@ def test_kept_states_equal_transformers_and_the_model_is_left_alone(dtype):
 
 
 @given(
+    method=st.sampled_from(tiny.METHODS),
     lengths=st.lists(st.integers(1, 40), min_size=1, max_size=5),
     new_tokens=st.integers(1, 30),
     guesses=st.integers(1, 5),
     batch_size=st.integers(1, 4),
     stop_tokens=st.sets(st.integers(0, 3), max_size=1),
 )
-def test_speculative_equals_plain(lengths, new_tokens, guesses, batch_size, stop_tokens):
-    engine, prompts = speculating()[2], narrow(tiny.token_prompts(*lengths))
+def test_speculative_equals_plain(method, lengths, new_tokens, guesses, batch_size, stop_tokens):
+    engine, prompts = speculating(method)[2], narrow(tiny.token_prompts(*lengths))
     engine.stop_tokens = frozenset(stop_tokens)
     plain = tokens_of(engine.generate(prompts, Decoding(new_tokens)))
     assert (
@@ -95,21 +127,22 @@ def test_speculative_equals_plain(lengths, new_tokens, guesses, batch_size, stop
         assert len(tokens) == new_tokens or tokens[-1] in stop_tokens
 
 
-def test_the_engine_accepts_just_what_training_predicts():
-    model, draft, engine = speculating()
+@pytest.mark.parametrize("method", tiny.METHODS)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_engine_accepts_just_what_training_predicts(method, compiled):
+    model, draft, engine = speculating(method, compiled)
     engine.stop_tokens, seen = frozenset(), Counter()
-    objective = Eagle3Objective(model.model.embed_tokens.weight, draft.lm_head.weight, steps=3)
+    objective = objective_for(draft, model)
     decoding = Decoding(200, 5.0, 3, batch_size=2, seed=0, keep_states=draft.config.taps)
     for completion in engine.generate(narrow(tiny.token_prompts(9, 512, 600)), decoding):
-        states, _ = objective.unroll(draft, collate([completion.as_example()]))
-        right = draft.vocabulary[draft.lm_head(states).argmax(-1)] == torch.tensor(
-            completion.token_ids[1:]
-        )
-        start = 0
+        batch, start = collate([completion.as_example()]), 0
+        runs = right_guesses(draft, objective, batch, 3)
         for run in completion.accepted[:-3]:
-            assert run == right[:, start : start + 3].diagonal().cumprod(0).sum()
+            assert run == runs[start]
             start += run + 1
             seen[run] += 1
+        length = acceptance_length(draft, objective, [batch], 3)
+        assert length == pytest.approx(Acceptance.of([completion], 3).length, rel=0.02)
     assert set(seen) == {0, 1, 2, 3}
 
 
@@ -149,9 +182,17 @@ def test_an_answer_ends_at_the_context_length_and_a_longer_prompt_is_refused():
         engine.generate(tiny.token_prompts(3, 32), Decoding())
 
 
-def test_a_draft_for_another_target_is_refused():
-    with pytest.raises(InputError, match="hidden_size is 64"):
-        EmbeddedEngine(tiny.model(), tiny.draft(tiny.model(hidden_size=64)), compiled=False)
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"hidden_size": 64}, "hidden_size is 64"),
+        ({"vocab_size": 300}, "vocab_size is 300"),
+        ({"num_hidden_layers": 5}, r"layer_ids are \[2, 3, 4\]"),
+    ],
+)
+def test_a_draft_for_another_target_is_refused(change, cause):
+    with pytest.raises(InputError, match=cause):
+        EmbeddedEngine(tiny.model(), tiny.draft(tiny.model(**change)), compiled=False)
 
 
 def test_acceptance_length_counts_the_targets_own_token():

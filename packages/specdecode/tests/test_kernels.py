@@ -40,9 +40,12 @@ def test_matmul_refuses_rows_that_it_would_read_past():
     pasts=st.lists(st.integers(0, 70), min_size=1, max_size=3),
     length=st.integers(1, 20),
     window=st.sampled_from([1, 5, 33, 2**31]),
+    causal=st.booleans(),
     size=st.sampled_from([32, 96]),
 )
-def test_cached_attention_equals_sdpa_over_each_whole_sequence(kernel, pasts, length, window, size):
+def test_cached_attention_equals_sdpa_over_each_whole_sequence(
+    kernel, pasts, length, window, size, causal
+):
     torch.manual_seed(length)
     cache, places, new, expected = torch.zeros(2, 4, 2, 96, size), [], [], []
     for index, past in enumerate(pasts):
@@ -50,22 +53,24 @@ def test_cached_attention_equals_sdpa_over_each_whole_sequence(kernel, pasts, le
         qkv = [3 * torch.randn(total, 6, size), *torch.randn(2, total, 2, size)]
         # Stale keys, as rejected guesses and earlier sequences leave, must have no effect.
         stale = [torch.cat([x[:past], torch.randn(96 - past, *x.shape[1:])]) for x in qkv]
-        kernel.attention(*stale, cache, torch.tensor([[slot, 0]]), 0.2, window)
+        kernel.store(*stale[1:], cache, torch.tensor([[slot, 0]]))
         places.append([slot, past])
         new.append([x[past:] for x in qkv])
-        mask = torch.ones(total, total, dtype=torch.bool).tril().triu(1 - min(window, total))
+        mask = torch.ones(total, total, dtype=torch.bool).triu(1 - min(window, total))
+        mask = mask.tril(0 if causal else min(window, total) - 1)
         heads_first = (x.transpose(0, 1) for x in qkv)
         whole = F.scaled_dot_product_attention(*heads_first, mask, scale=0.2, enable_gqa=True)
         expected.append(whole.transpose(0, 1)[past:])
     q, k, v = map(torch.cat, zip(*new, strict=True))
-    out = kernel.attention(q, k, v, cache, torch.tensor(places), 0.2, window)
+    kernel.store(k, v, cache, torch.tensor(places))
+    out = kernel.attend(q, cache, torch.tensor(places), 0.2, window, causal)
     torch.testing.assert_close(out, torch.cat(expected), atol=5e-5, rtol=0)
 
 
 def test_attention_refuses_to_write_past_the_cache():
     x, cache = torch.ones(2, 1, 32), torch.zeros(2, 1, 1, 32, 32)
     with pytest.raises(IndexError):
-        cpu_attention.attention(x, x, x, cache, torch.tensor([[0, 31]]), 1.0, 8)
+        cpu_attention.store(x, x, cache, torch.tensor([[0, 31]]))
 
 
 def run_python(code, **environment):

@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Option
 
 DATA = "A JSON, JSON Lines, Parquet, CSV or text file, a folder, a glob or a Hub dataset."
 MODEL = "A Hugging Face name, or a folder."
-Folder = Annotated[Path, Argument(metavar="DIR", help="A folder that `optimize` wrote.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="A folder that `optimize` or `draft` wrote.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 NoDraft = Annotated[bool, Option("--no-draft", help="Decode one token at a time.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
@@ -23,6 +23,10 @@ Columns = Annotated[
         "--column", metavar="FIELD=NAME", help="Read a field from a column, as in prompt=query."
     ),
 ]
+TemplateArguments = Annotated[
+    list[str] | None,
+    Option("--template-argument", metavar="KEY=VALUE", help="As in enable_thinking=false."),
+]
 
 
 def pairs(items: Sequence[str] | None) -> dict[str, str]:
@@ -33,6 +37,10 @@ def pairs(items: Sequence[str] | None) -> dict[str, str]:
     if bad := [item for item in items or () if "=" not in item]:
         raise BadParameter(f"{bad[0]!r} is not KEY=VALUE.")
     return {key.strip(): value for key, _, value in (item.partition("=") for item in items or ())}
+
+
+def typed_pairs(items: Sequence[str] | None) -> dict[str, Any]:
+    return {key: typed(value) for key, value in pairs(items).items()}
 
 
 def typed(text: str) -> Any:

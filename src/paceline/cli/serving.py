@@ -1,19 +1,15 @@
-"""The commands that make a model fast, and run the result."""
+"""The commands that run a result."""
 
 import json
-import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from paceline.cli.display import StageDisplay, print_measurement, printable
-from paceline.cli.duration import parse_duration
 from paceline.cli.options import (
     DATA,
-    MODEL,
     BatchSize,
     Columns,
     Folder,
@@ -25,43 +21,6 @@ from paceline.cli.options import (
     pairs,
 )
 from paceline.cli.running import running
-
-
-def optimize(
-    model: Annotated[str, Argument(metavar="MODEL", help=MODEL)],
-    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the result.")],
-    data: Annotated[
-        str | None, Option(metavar="FILE", help=f"{DATA} By default the model writes its own.")
-    ] = None,
-    columns: Columns = None,
-    budget: Annotated[
-        str, Option(metavar="TIME", help="For the whole run, model download aside.")
-    ] = "10m",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier result.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Quantize MODEL, train a draft that matches it, and measure both."""
-    started, seconds = time.monotonic(), parse_duration(budget)
-    with running(), StageDisplay() as progress:
-        from paceline import pipelines
-
-        report = pipelines.optimize(
-            model,
-            out,
-            data=data,
-            columns=pairs(columns),
-            budget=seconds,
-            overwrite=overwrite,
-            progress=progress,
-            started=started,
-        )
-    if as_json:
-        print(json.dumps(report.as_dict()))
-        return
-    print_measurement(report.measurement)
-    if report.too_long_prompts:
-        print(f"Prompts left out as too long: {report.too_long_prompts}")
-    print(printable(f"\nReport: {out / 'report.html'}\nServe:  {report.serve_command}"))
 
 
 def generate(

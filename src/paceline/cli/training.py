@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from paceline.cli.display import StageDisplay, printable
-from paceline.cli.options import DATA, MODEL, Columns, Json, pairs, typed
+from paceline.cli.options import DATA, MODEL, Columns, Json, TemplateArguments, pairs, typed_pairs
 from paceline.cli.packing_display import print_packing
 from paceline.cli.running import running
 
@@ -26,15 +26,12 @@ def pack(
         Option(help="Every answer of a chat, only its last, or every token."),
     ] = "assistant",
     columns: Columns = None,
-    template_arguments: Annotated[
-        list[str] | None,
-        Option("--template-argument", metavar="KEY=VALUE", help="As in enable_thinking=false."),
-    ] = None,
+    template_arguments: TemplateArguments = None,
     show: Annotated[int, Option(min=0, metavar="N", help="Print the first N samples.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Tokenize and pack DATA. Show the efficiency, and which tokens are trained on."""
-    mapped, arguments = pairs(columns), pairs(template_arguments)
+    mapped, arguments = pairs(columns), typed_pairs(template_arguments)
     with running(), StageDisplay() as progress:
         from paceline import pipelines
 
@@ -45,7 +42,7 @@ def pack(
             overlong=overlong,
             columns=mapped,
             train_on=train_on,
-            template_arguments={key: typed(value) for key, value in arguments.items()},
+            template_arguments=arguments,
             show=show,
             progress=progress,
         )
@@ -64,7 +61,7 @@ def train(
     overwrite: Annotated[bool, Option("--overwrite", help="Delete an earlier run.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune a model. A stopped run goes on from its last checkpoint."""
+    """Fine-tune a model, or train a draft. A stopped run goes on from its last checkpoint."""
     with running(), StageDisplay() as progress:
         from paceline import pipelines
 
@@ -76,6 +73,13 @@ def train(
         return
     resumed = f", going on from step {result.resumed_from:,}" if result.resumed_from else ""
     print(f"Trained {result.steps:,} steps on {result.examples:,} examples{resumed}")
+    if isinstance(result, pipelines.TrainedDraft):
+        print(
+            f"Acceptance length on {result.eval_examples:,} held-out examples: "
+            f"{result.acceptance_length:.2f}, at {result.guesses} guesses"
+        )
+        print(printable(f"Draft:  {result.draft}\nTarget: {result.target}"))
+        return
     if result.eval_loss is not None:
         print(f"Loss on {result.eval_examples:,} held-out examples: {result.eval_loss:.4f}")
     print(printable(f"Model: {result.model}"))

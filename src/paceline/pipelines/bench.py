@@ -25,12 +25,12 @@ def bench(
     batch_size: int = 1,
     progress: Progress = silent,
 ) -> Measurement:
-    """Measure what `optimize` wrote to `folder` beside its original, on `limit` prompts."""
+    """Measure the result in `folder` beside its original, on `limit` prompts."""
     optimized = Optimized.open(folder)
     decoding = Decoding(max_new_tokens, temperature, batch_size=batch_size, seed=0)
     prompts = read_prompts(data, columns, limit)
     source = Source.open(optimized.model).for_engine()
-    tokens = [prompt.encode(source.tokenizer) for prompt in prompts]
+    tokens = [optimized.source.encode(prompt) for prompt in prompts]
     lengths = [optimized.speculative_tokens if draft else 0]
     trial = Trial(tokens, decoding, lengths, default_device(), has_compiler())
     return measure(source, optimized, trial, progress)

@@ -1,5 +1,6 @@
 """Dividing a run's time between its stages."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -22,6 +23,12 @@ _FEWEST_TOKENS = 4000  # A draft learns nothing from fewer.
 _MEASURING_SHARE = 0.1
 _MARGIN = 0.01  # of the budget
 
+# With no budget: time to write one answer token for this many of the target's parameters.
+_PARAMETERS_A_TOKEN = 1000
+_DEFAULT_MINUTES = 4, 240
+_REFRESH_SHARE = 0.2
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -30,6 +37,7 @@ class Costs:
     load: float  # reading the weights, and laying them out
     batched_token: float  # a token in a large batch
     lone_token: float  # a token from transformers at batch 1
+    parameters: int
 
     @classmethod
     def estimate(cls, source: Source, device: torch.device) -> "Costs":
@@ -38,22 +46,41 @@ class Costs:
         return cls(
             load=size / (1e8 if device.type == "cpu" else 4e8),  # A GPU's host has more cores.
             batched_token=3 * size / speed.flops,
-            lone_token=2.5 * read + 5e-4 * source.config.num_hidden_layers,
+            lone_token=2.5 * read + 5e-4 * source.config.get_text_config().num_hidden_layers,
+            parameters=size,
         )
 
     def measured_prompt(self, tokens: float) -> float:
         """Everything that is timed reads the prompt, and so do both sides of the KL."""
         return 10 * tokens * self.batched_token
 
+    def least_measuring(self, prompt_tokens: float) -> float:
+        return 5 + 150 * self.lone_token + self.measured_prompt(prompt_tokens)
+
 
 class Budget:
     """A clock that runs down from `seconds`, with time set aside for the stages still to come."""
 
-    def __init__(self, seconds: float, started: float | None = None) -> None:
-        if not 0 < seconds < math.inf:
+    def __init__(self, seconds: float | None, started: float | None = None) -> None:
+        """With no `seconds`, `settle` picks them."""
+        if seconds is not None and not 0 < seconds < math.inf:
             raise InputError(f"The budget is {seconds} seconds. It must be above zero, and finite.")
-        self.seconds = seconds
+        self.seconds = seconds or 0.0
         self.started = time.monotonic() if started is None else started
+
+    def settle(self, costs: Costs, refresh: bool) -> None:
+        if self.seconds:
+            return
+        tokens = costs.parameters / _PARAMETERS_A_TOKEN * (_REFRESH_SHARE if refresh else 1)
+        # A GPU's batch of answers is bound by the passes, not by their arithmetic.
+        answering = tokens * max(1.5 * costs.batched_token, costs.lone_token / 128)
+        fewest, most = _DEFAULT_MINUTES
+        minutes = min(max(2 * answering / 60, fewest), most) + 8 * costs.load / 60
+        self.seconds = 60 * math.ceil(max(minutes, self._least(costs, 2048) * 1.5 / 60))
+        _log.warning(
+            "Budget: %dm, from the model's size and this machine's speed. --budget sets another.",
+            self.seconds // 60,
+        )
 
     @property
     def spent(self) -> float:
@@ -67,12 +94,17 @@ class Budget:
         finally:
             self.started += time.monotonic() - began
 
-    def allot(self, costs: Costs, prompt_tokens: float, name: str) -> "Allotment":
-        """Refuse a budget that leaves no time to train. Compile if a quarter of it will do."""
-        loading = 2 * costs.load
-        measuring = 5 + 150 * costs.lone_token + costs.measured_prompt(prompt_tokens)
+    def _least(self, costs: Costs, prompt_tokens: float) -> float:
         learning = 8 + 2 * (_FEWEST_TOKENS + prompt_tokens) * costs.batched_token
-        least = self.spent + _FIRST_USE + 3 * loading + learning + measuring + _REPORT
+        measuring = costs.least_measuring(prompt_tokens)
+        return self.spent + _FIRST_USE + 6 * costs.load + learning + measuring + _REPORT
+
+    def allot(self, costs: Costs, prompt_tokens: float, name: str, alone: bool) -> "Allotment":
+        """Refuse a budget that leaves no time to train. Compile if a quarter of it will do.
+
+        A draft that is trained `alone` is not measured against the original.
+        """
+        loading, least = 2 * costs.load, self._least(costs, prompt_tokens)
         if self.seconds < least:
             raise InputError(
                 f"A budget of {self.seconds:g}s is too short to train a draft for {name} on this "
@@ -82,7 +114,8 @@ class Budget:
         compiling = _FIRST_COMPILE + _LATER_COMPILE
         compiled = has_compiler() and compiling <= min(self.seconds / 4, self.seconds - least)
         spare = self.seconds - least - compiled * compiling
-        measuring += min(spare * _MEASURING_SHARE, 300)
+        measuring = costs.least_measuring(prompt_tokens) + min(spare * _MEASURING_SHARE, 200)
+        measuring /= 1 + alone
         return Allotment(self, costs, compiled, measuring, loading + compiled * _LATER_COMPILE)
 
 

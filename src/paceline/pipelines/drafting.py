@@ -1,68 +1,108 @@
-"""Training a draft on its target's answers."""
+"""The draft's stages within a budget: prompts, answers, training and the export."""
 
-import random
+import gc
 import time
-from collections.abc import Iterator, Sequence
 
 import torch
-from transformers import PreTrainedModel
 
-from paceline.draft import Eagle3, Eagle3Objective, frequent_tokens, prime_copying
+from paceline.draft import save_draft
+from paceline.pipelines.answering import Answering, answer
+from paceline.pipelines.budget import Allotment
+from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress
-from paceline.report import Training
-from paceline.seqpack import Example, PackedBatch, collate, plan
-from paceline.specdecode import compute_dtype
-from paceline.train import Schedule, train
+from paceline.pipelines.prompts import Prompts, write_prompts
+from paceline.pipelines.student import Design, Student
+from paceline.report import Evaluation, Training
+from paceline.specdecode import Decoding
+from paceline.train import Schedule
 
-_VOCABULARY = {"cpu": 4096, "cuda": 32_768}
-_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+_WRITING_SHARE, _ANSWERING_SHARE = 0.12, 0.5  # each of the time that is then left for learning
 _MOST_EPOCHS = 8  # More would only memorize.
+_EVALUATING_SHARE, _EVALUATIONS = 0.02, (2, 12)
+_STAGE = "Training the draft"
 
 
-def train_draft(
-    target: PreTrainedModel,
-    answers: Sequence[Example],
-    prompts: Sequence[list[int]],
-    seconds: float,
+def write_draft(
+    result: Optimized,
+    design: Design,
+    prompts: Prompts | None,
+    time: Allotment,
     device: torch.device,
     progress: Progress,
-) -> tuple[Eagle3, Training]:
-    """`prompts`, answered or not, help to choose the vocabulary, since answers quote them."""
-    progress("Training the draft", 0)
-    started, config, dtype = time.monotonic(), target.config, compute_dtype(device)
-    texts = [answer.input_ids for answer in answers] + [torch.tensor(p) for p in prompts]
-    vocabulary = frequent_tokens(texts, _VOCABULARY[device.type], config.vocab_size)
-    embedding = target.get_input_embeddings().get_parameter("weight").to(device)
-    head = target.get_output_embeddings().weight
+) -> tuple[Prompts, Training]:
+    """Write `result.draft`, for `result.target` as it is stored."""
+    progress("Compiling the engine" if time.compiled else "Starting the engine, uncompiled")
+    source = result.source
+    target = source.load_served()
+    engine = source.engine(target, None, device, time.compiled)
+    engine.generate([[0]], Decoding(2))  # Builds the kernels, before the rest is shared out.
+    if prompts is None:
+        seconds = time.for_learning * _WRITING_SHARE
+        prompts = write_prompts(engine, source, seconds, time.costs, progress)
+    job = Answering(
+        design.taps,
+        design.settings.states_gb,
+        seconds=time.for_learning * _ANSWERING_SHARE,
+        seconds_per_token=time.costs.batched_token,
+    )
+    answers = answer(engine, prompts.train, job, progress)
+    del engine
+    gc.collect()
+
+    progress(_STAGE, 0)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(0)
-        draft = Eagle3.for_target(config, head, vocabulary).to(device)
-        prime_copying(draft, embedding, answers)
-    objective = Eagle3Objective(embedding, head[vocabulary].to(device, dtype))
+        student = Student(target, design, answers, prompts.train, device)
+        training = train_draft(student, time.for_learning, progress)
+    save_draft(student.draft, result.draft, result.target, source.config)
+    return prompts, training
 
-    trained = [p for p in draft.parameters() if p.requires_grad]
-    rate = min(0.6 / config.hidden_size, 2e-3)
-    optimizer = torch.optim.AdamW(trained, rate, (0.9, 0.95), weight_decay=0.0, fused=True)
-    lengths = [len(answer) for answer in answers]
-    capacity = max(_STEP_TOKENS[device.type], *lengths)
-    steps = _MOST_EPOCHS * plan(lengths, capacity).num_bins
-    schedule = Schedule(steps, max(seconds - (time.monotonic() - started), 1.0))
 
-    losses, tokens = [], 0
-    for step in train(draft, objective, _epochs(answers, capacity, device), [optimizer], schedule):
+def train_draft(student: Student, seconds: float, progress: Progress) -> Training:
+    """Leave the student with the weights that did best on the held-out answers."""
+    started, losses, tokens = time.monotonic(), [], 0
+    curve: list[Evaluation] = []
+    best: list[torch.Tensor] = []
+
+    def evaluate() -> None:
+        curve.append(Evaluation(len(losses), student.acceptance_length()))
+        if curve[-1] is _best(curve):
+            best[:] = [weight.detach().to("cpu", copy=True) for weight in student.trained]
+
+    evaluate()
+    cost = time.monotonic() - started
+    fewest, most = _EVALUATIONS
+    evaluations = min(max(int(seconds * _EVALUATING_SHARE / cost), fewest), most)
+    schedule = Schedule(_MOST_EPOCHS * student.rows_per_pass, max(seconds - 2 * cost, 1.0))
+    for step in student.steps(schedule):
         losses.append(step.loss)
         tokens += step.tokens
-        progress("Training the draft", step.progress, f"step {step.step:,}, loss {step.loss:.2f}")
-    answer_tokens = sum(int(answer.loss_mask.sum()) for answer in answers)
-    return draft, Training(len(answers), answer_tokens, tokens, len(vocabulary), losses)
+        if len(curve) < evaluations and step.progress >= len(curve) / evaluations:
+            evaluate()
+        note = f"step {step.step:,}, loss {step.loss:.2f}, "
+        progress(
+            _STAGE, step.progress, f"{note}held-out acceptance {curve[-1].acceptance_length:.2f}"
+        )
+    evaluate()
+    for weight, kept in zip(student.trained, best, strict=True):
+        weight.data.copy_(kept)
+    kept = _best(curve)
+    progress(
+        _STAGE, 1, f"kept step {kept.step:,}, held-out acceptance {kept.acceptance_length:.2f}"
+    )
+    return Training(
+        method=student.design.method,
+        answers=len(student.answers.train),
+        answer_tokens=student.answers.tokens,
+        stored_bytes=student.answers.stored_bytes,
+        trained_tokens=tokens,
+        draft_vocab_size=student.draft.config.draft_vocab_size,
+        losses=losses,
+        guesses=student.guesses,
+        held_out=curve,
+        kept_step=kept.step,
+        too_little_data=student.shortage("Raise the budget"),
+    )
 
 
-def _epochs(
-    answers: Sequence[Example], capacity: int, device: torch.device
-) -> Iterator[list[PackedBatch]]:
-    order = random.Random(0)
-    while True:
-        shuffled = order.sample(answers, len(answers))
-        bins = plan([len(answer) for answer in shuffled], capacity).bins()
-        for members in order.sample(bins, len(bins)):
-            yield [collate([shuffled[item] for item in members], device)]
+def _best(curve: list[Evaluation]) -> Evaluation:
+    return max(curve, key=lambda point: (point.acceptance_length, point.step))

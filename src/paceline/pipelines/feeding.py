@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, count, islice
 
 import numpy as np
@@ -75,20 +75,27 @@ class Feed:
         return math.ceil((self.recipe.epochs or 1) * rows / self.recipe.rows_per_step)
 
     def steps(self, done: int, device: torch.device) -> Iterator[list[PackedBatch]]:
-        """Each pass is packed anew. Data and dropout depend on the seed and the step alone."""
-        recipe = self.recipe
-        passes = (self.train.rows(recipe.capacity, recipe.seed << 32 | n) for n in count())
-        rows = islice(chain.from_iterable(passes), done * recipe.rows_per_step, None)
-        for step in count(done):
-            torch.manual_seed(int(np.random.default_rng([recipe.seed, step]).integers(2**32)))
-            yield [
-                collate([self.train[item] for item in row], device)
-                for row in islice(rows, recipe.rows_per_step)
-            ]
+        recipe, rows = self.recipe, partial(self.train.rows, self.recipe.capacity)
+        for step in seeded_steps(rows, recipe.seed, recipe.rows_per_step, done):
+            yield [collate([self.train[item] for item in row], device) for row in step]
 
     def evaluation(self, device: torch.device) -> Iterator[PackedBatch]:
         for row in self.held_out.rows(self.recipe.capacity):
             yield collate([self.held_out[item] for item in row], device)
+
+
+def seeded_steps(
+    one_pass: Callable[[int], Iterator[list[int]]], seed: int, rows_per_step: int, done: int
+) -> Iterator[list[list[int]]]:
+    """Each step's rows, packed anew for each pass.
+
+    They and torch's generator depend on the seed and the step alone.
+    """
+    passes = (one_pass(seed << 32 | number) for number in count())
+    rows = islice(chain.from_iterable(passes), done * rows_per_step, None)
+    for step in count(done):
+        torch.manual_seed(int(np.random.default_rng([seed, step]).integers(2**32)))
+        yield list(islice(rows, rows_per_step))
 
 
 def _scored_only(examples: Examples, name: str) -> Examples:

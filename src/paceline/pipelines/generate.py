@@ -28,7 +28,7 @@ def generate(
     seed: int | None = None,
     on_text: Callable[[str], object] | None = None,
 ) -> Iterator[Answer]:
-    """Yield each prompt's answer in order, from what `optimize` wrote to `folder`.
+    """Yield each prompt's answer in order, from what `optimize` or `draft` wrote to `folder`.
 
     `on_text` gets each new piece of the answer that is next to be yielded.
     """
@@ -36,8 +36,8 @@ def generate(
     guesses = optimized.speculative_tokens if draft else 0
     decoding = Decoding(max_new_tokens, temperature, guesses, batch_size, seed)
     asked = [Prompt.from_text(p) if isinstance(p, str) else p for p in prompts]
-    tokenizer = optimized.load_tokenizer()
-    tokens = [prompt.encode(tokenizer) for prompt in asked]
+    tokenizer = optimized.source.tokenizer
+    tokens = [optimized.source.encode(prompt) for prompt in asked]
     engine = optimized.load_engine(default_device(), draft=guesses > 0, compiled=has_compiler())
 
     waiting: dict[int, Completion] = {}

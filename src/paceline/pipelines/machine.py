@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from transformers import PreTrainedModel
 
 from paceline.seqpack import InputError
 from paceline.specdecode import compute_dtype
@@ -28,6 +29,13 @@ def default_device() -> torch.device:
             "The GPU kernels need g++ and Python's headers. Install g++ and python3-dev."
         )
     return available_device()
+
+
+def to_device(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    """Move `model`, with its parameters in the dtype that the device computes in."""
+    for parameter in model.parameters():  # Not the buffers: rotary frequencies stay float32.
+        parameter.data = parameter.data.to(device, compute_dtype(device))
+    return model.to(device)  # type: ignore[arg-type]
 
 
 def describe(device: torch.device) -> str:

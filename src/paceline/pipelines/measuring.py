@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from paceline.pipelines.budget import Allotment
-from paceline.pipelines.machine import describe
+from paceline.pipelines.machine import describe, to_device
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.source import Source
@@ -59,26 +59,21 @@ def measure(source: Source, optimized: Optimized, trial: Trial, progress: Progre
     gc.collect()
     original, dtype = source.load(), compute_dtype(trial.device)
     prompts = trial.prompts[: len(by_length[0].completions)]
-    unquantized = _time_engine(original, stop_tokens, replace(trial, prompts=prompts), progress)
+    steps = {"engine": by_length[0]}
+    if optimized.source.quantization and not source.quantization:
+        unquantized = _time_engine(original, stop_tokens, replace(trial, prompts=prompts), progress)
+        steps = {"engine": unquantized, "quantized": by_length[0]}
     gc.collect()
 
     progress("Measuring the KL")
-    original.to(trial.device)
-    for parameter in original.parameters():  # Not the buffers: rotary frequencies stay float32.
-        parameter.data = parameter.data.to(dtype)
-    divergence = measure_divergence(original, answers)
-    baseline, prompts = Timing(trial.decoding), prompts[: len(unquantized.completions)]
+    divergence = measure_divergence(to_device(original, trial.device), answers)
+    baseline, prompts = Timing(trial.decoding), prompts[: len(steps["engine"].completions)]
     contenders = [(transformers_generate(original, stop_tokens), baseline)]
     left = max(trial.deadline - time.monotonic(), 0.1)
     race(contenders, prompts, left, "Timing transformers", progress)
 
     best = max(trial.lengths, key=lambda length: by_length[length].tokens_per_second())
-    timings = {
-        "original": baseline,
-        "engine": unquantized,
-        "quantized": by_length[0],
-        "draft": by_length[best],
-    }
+    timings = {"original": baseline, **steps, "draft": by_length[best]}
     batches = len(baseline.seconds)  # Stages are compared on the prompts that all of them ran.
     stages = stage_gains({name: t.tokens_per_second(batches) for name, t in timings.items()})
     return Measurement(
@@ -102,16 +97,29 @@ def measure(source: Source, optimized: Optimized, trial: Trial, progress: Progre
     )
 
 
-def _time_target(
-    optimized: Optimized, trial: Trial, progress: Progress
-) -> tuple[dict[int, Timing], list[Example], frozenset[int]]:
-    """Timings by speculation length, answers with their states for the KL, and the stop tokens."""
+def tune(optimized: Optimized, trial: Trial, progress: Progress) -> list[Speculation]:
+    """Load the target and draft from disk, and time each speculation length, 0 first."""
+    _, by_length = _time_lengths(optimized, trial, trial.seconds, progress)
+    return [_speculation(timing) for timing in by_length.values()]
+
+
+def _time_lengths(
+    optimized: Optimized, trial: Trial, seconds: float, progress: Progress
+) -> tuple[EmbeddedEngine, dict[int, Timing]]:
     progress("Loading the target and draft")
     engine = optimized.load_engine(trial.device, draft=any(trial.lengths), compiled=trial.compiled)
     lengths = sorted({0, *trial.lengths})
     by_length = {n: Timing(replace(trial.decoding, speculative_tokens=n)) for n in lengths}
     contenders = [(engine.generate, timing) for timing in by_length.values()]
-    race(contenders, trial.prompts, 0.5 * trial.seconds, "Timing the target", progress)
+    race(contenders, trial.prompts, seconds, "Timing the target", progress)
+    return engine, by_length
+
+
+def _time_target(
+    optimized: Optimized, trial: Trial, progress: Progress
+) -> tuple[dict[int, Timing], list[Example], frozenset[int]]:
+    """Timings by speculation length, answers with their states for the KL, and the stop tokens."""
+    engine, by_length = _time_lengths(optimized, trial, 0.5 * trial.seconds, progress)
     progress("Answering for the KL")
     decoding = replace(trial.decoding, batch_size=8, keep_states=())
     answers = engine.generate(trial.prompts[: trial.kl_prompts], decoding)

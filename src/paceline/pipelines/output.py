@@ -1,22 +1,21 @@
-"""The folder that `optimize` writes: building it safely, and opening it again."""
+"""The folder that `optimize` or `draft` writes: building it safely, and opening it again."""
 
 import json
 import logging
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import PreTrainedTokenizerBase
 
-from paceline.draft import load_draft
+from paceline.draft import load_draft, point_draft_at
 from paceline.pipelines.out_guard import holds_earlier_run, locked
-from paceline.pipelines.source import load_tokenizer
-from paceline.quant import load_quantized
+from paceline.pipelines.source import Source
 from paceline.seqpack import InputError
 from paceline.specdecode import EmbeddedEngine
 
@@ -59,7 +58,7 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
         yield new
         # The manifest marks a whole result, so it is the first to go and the last to come.
         names = sorted((p.name for p in new.iterdir()), key=lambda name: name == _MANIFEST)
-        for name in reversed(names):
+        for name in [*reversed(names), "report.html"]:  # An earlier page would be out of date.
             with suppress(FileNotFoundError):
                 (out / name).rename(old / name)
         for name in names:
@@ -71,30 +70,36 @@ class Optimized:
     folder: Path
     model: str  # the original
     speculative_tokens: int = 0  # 0 where the draft does not pay
+    method: str = "eagle3"
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    elsewhere: str | None = None  # the target, where the folder holds only a draft
 
     @classmethod
     def open(cls, folder: str | Path) -> "Optimized":
         try:
             manifest = json.loads(Path(folder, _MANIFEST).read_bytes())
-            if manifest["format_version"] > FORMAT_VERSION:
+            if manifest.pop("format_version") > FORMAT_VERSION:
                 raise InputError(f"{folder} was written by a newer Paceline. Upgrade to open it.")
-            return cls(Path(folder), manifest["model"], manifest["speculative_tokens"])
-        except (OSError, KeyError, json.JSONDecodeError) as error:
+            return cls(Path(folder), **manifest)
+        except (OSError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(
-                f"{folder} has no readable {_MANIFEST}. Name a folder that `optimize` wrote."
+                f"{folder} has no readable {_MANIFEST}. "
+                "Name a folder that `optimize` or `draft` wrote."
             ) from error
 
     def write_manifest(self) -> None:
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "model": self.model,
-            "speculative_tokens": self.speculative_tokens,
-        }
+        manifest = {"format_version": FORMAT_VERSION} | asdict(self)
+        del manifest["folder"]
         (self.folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+    def seal(self, built: "Optimized") -> None:
+        """Make `built`, in its staging folder, ready to become this result."""
+        point_draft_at(built.draft, self.target, max(self.speculative_tokens, 1))
+        replace(self, folder=built.folder).write_manifest()
 
     @property
     def target(self) -> Path:
-        return self.folder / "target"
+        return Path(self.elsewhere) if self.elsewhere else self.folder / "target"
 
     @property
     def draft(self) -> Path:
@@ -104,28 +109,24 @@ class Optimized:
     def serve_command(self) -> str:
         words = ["vllm", "serve", str(self.target)]
         if count := self.speculative_tokens:
-            config = {"method": "eagle3", "model": str(self.draft), "num_speculative_tokens": count}
+            config = {
+                "method": self.method,
+                "model": str(self.draft),
+                "num_speculative_tokens": count,
+            }
             words += ["--speculative-config", json.dumps(config)]
+        if self.template_arguments:
+            words += ["--default-chat-template-kwargs", json.dumps(self.template_arguments)]
         return shlex.join(words)
 
-    def load_tokenizer(self) -> PreTrainedTokenizerBase:
-        with self._reading():
-            return load_tokenizer(self.target)
+    @cached_property
+    def source(self) -> Source:
+        """The target."""
+        if not (self.elsewhere or self.target.exists()):  # transformers would ask the Hub for it.
+            raise InputError(f"{self.target} is missing. Run `paceline optimize` again.")
+        return replace(Source.open(self.target), template_arguments=self.template_arguments)
 
     def load_engine(self, device: torch.device, *, draft: bool, compiled: bool) -> EmbeddedEngine:
-        with self._reading():
-            target = load_quantized(self.target)
-            draft_model = load_draft(self.draft) if draft else None
-        engine = EmbeddedEngine(target, draft_model, device=device, compiled=compiled)
-        if (end := self.load_tokenizer().eos_token_id) is not None:
-            engine.stop_tokens |= {end}  # as in vLLM
-        return engine
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        if not (self.target / "config.json").is_file():  # transformers would ask the Hub for it.
-            raise InputError(f"{self.target} is missing. Run `paceline optimize` again.")
-        try:
-            yield
-        except (OSError, SafetensorError, json.JSONDecodeError) as error:
-            raise InputError(f"{self.folder} is damaged: {error}") from error
+        target = self.source.load_served()
+        draft_model = load_draft(self.draft, target) if draft else None
+        return self.source.engine(target, draft_model, device, compiled)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from paceline.pipelines.finding import open_tokenizer
 from paceline.pipelines.progress import Progress, silent
-from paceline.pipelines.source import open_tokenizer
 from paceline.pipelines.tokenizing import fitted_examples
 from paceline.seqpack import Data, Example, Overlong, TrainOn, plan
 

@@ -6,14 +6,12 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import Path
-
-from transformers import PreTrainedTokenizerBase
+from typing import Any
 
 from paceline.pipelines.budget import Costs
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.source import Source
-from paceline.seqpack import InputError, Prompt, stream_prompts
+from paceline.seqpack import Data, InputError, Prompt, stream_prompts
 from paceline.specdecode import Decoding, EmbeddedEngine
 
 _LONGEST = 2048  # tokens. Every slot of the cache is as long as the longest prompt.
@@ -32,7 +30,7 @@ class Prompts:
 
 
 def load_prompts(
-    data: str | Path, source: Source, most: int, columns: Mapping[str, str] | None = None
+    data: Data, source: Source, most: int, columns: Mapping[str, str] | None = None
 ) -> Prompts:
     """Read `data`, and keep a random `most` of its distinct prompts: those of lowest hash."""
     kept: dict[bytes, Prompt] = {}
@@ -55,7 +53,7 @@ def write_prompts(
     special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
     special |= engine.stop_tokens
     texts, finished = [], 0
-    for completion in engine.stream([_user_turn_opening(tokenizer)] * _MOST_WRITTEN, decoding):
+    for completion in engine.stream([_user_turn_opening(source)] * _MOST_WRITTEN, decoding):
         if not completion.done:
             continue
         finished += 1
@@ -69,9 +67,10 @@ def write_prompts(
     return _hold_out(map(Prompt.from_text, texts), source, "What the model wrote")
 
 
-def _user_turn_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    marker = "PACELINE-USER-TEXT"
-    text = tokenizer.apply_chat_template(Prompt.from_text(marker).messages, tokenize=False)
+def _user_turn_opening(source: Source) -> list[int]:
+    marker, tokenizer = "PACELINE-USER-TEXT", source.tokenizer
+    options: dict[str, Any] = {**source.template_arguments, "tokenize": False}
+    text = tokenizer.apply_chat_template(Prompt.from_text(marker).messages, **options)
     opening = tokenizer.encode(str(text).partition(marker)[0], add_special_tokens=False)
     if not opening:
         raise InputError("The chat template does not open a user's turn. Give prompts with --data.")
@@ -79,15 +78,16 @@ def _user_turn_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def _hold_out(prompts: Iterable[Prompt], source: Source, origin: str) -> Prompts:
-    longest = min(_LONGEST, source.config.max_position_embeddings * 3 // 4)
-    distinct = dict.fromkeys(tuple(prompt.encode(source.tokenizer)) for prompt in prompts)
+    config = source.config.get_text_config()
+    longest = min(_LONGEST, config.max_position_embeddings * 3 // 4)
+    distinct = dict.fromkeys(tuple(source.encode(prompt)) for prompt in prompts)
     usable = [list(tokens) for tokens in distinct if len(tokens) <= longest]
     if len(usable) < 2:
         raise InputError(
             f"{origin} has {len(usable)} of the 2 different prompts, of up to {longest} tokens, "
             "that it takes to train and to test. Give --data a file with hundreds."
         )
-    if max(map(max, usable)) >= source.config.vocab_size:
+    if max(map(max, usable)) >= config.vocab_size:
         raise InputError(
             f"The tokenizer of {source.name} has more tokens than its model. Fix the pair."
         )

@@ -1,20 +1,21 @@
 """A training recipe: its keys, and reading it from YAML."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from glob import escape, glob
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from yaml import YAMLError
 
+from paceline.draft import Loss, Method
 from paceline.seqpack import InputError, Overlong, TrainOn
 
-_PATH_KEYS = ("model", "data", "eval_data")
+_PATH_KEYS = ("model", "data", "eval_data", "start")
 Names = Annotated[
     list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(min_length=1)
 ]
@@ -24,6 +25,9 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+Section = TypeVar("Section", bound=_Section)
+
+
 class Lora(_Section):
     rank: int = Field(16, gt=0)
     alpha: float = Field(32, gt=0)
@@ -31,34 +35,17 @@ class Lora(_Section):
     targets: Names | None = None
 
 
-class SftRecipe(_Section):
+class _Recipe(_Section):
     """`docs/training.md` describes each key."""
 
-    kind: Literal["sft"] = "sft"
     model: str = Field(min_length=1)
     steps: int | None = Field(None, gt=0)
     epochs: float | None = Field(None, gt=0, le=1e6)
-    seed: int = Field(0, ge=0, lt=2**32)
-
     data: Names
     columns: dict[str, str] = {}
-    train_on: TrainOn = "assistant"
     template_arguments: dict[str, Any] = {}
-    capacity: int = Field(4096, gt=1)
-    overlong: Overlong = "split"
-    rows_per_step: int = Field(1, gt=0)
-
-    lora: Lora | None = None
-    learning_rate: float | None = Field(None, gt=0)
     warmup_steps: int | None = Field(None, ge=0)
-    weight_decay: float = Field(0, ge=0)
-    max_grad_norm: float = Field(1, gt=0)
-    activation_checkpointing: bool = False
-
-    eval_data: Names | None = None
-    eval_examples: int = Field(256, ge=0)
     eval_every: int = Field(100, gt=0)
-    save_every: int = Field(100, gt=0)
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -67,7 +54,55 @@ class SftRecipe(_Section):
         return self
 
 
-def read_recipe(path: str | Path, overrides: Sequence[str] = ()) -> SftRecipe:
+class _Stepping(_Section):
+    seed: int = Field(0, ge=0, lt=2**32)
+    rows_per_step: int = Field(1, gt=0)
+    learning_rate: float | None = Field(None, gt=0)
+    max_grad_norm: float = Field(1, gt=0)
+
+
+class SftRecipe(_Recipe, _Stepping):
+    kind: Literal["sft"] = "sft"
+    train_on: TrainOn = "assistant"
+    capacity: int = Field(4096, gt=1)
+    overlong: Overlong = "split"
+    lora: Lora | None = None
+    weight_decay: float = Field(0, ge=0)
+    activation_checkpointing: bool = False
+    eval_data: Names | None = None
+    eval_examples: int = Field(256, ge=0)
+    save_every: int = Field(100, gt=0)
+
+
+class DraftSettings(_Stepping):
+    """What recipes and commands say of a draft. None leaves it to the method or the device."""
+
+    method: Method | None = None
+    start: Annotated[str, BeforeValidator(str), Field(min_length=1)] | None = None
+    layers: int | None = Field(None, gt=0, le=32)
+    guesses: int | None = Field(None, gt=0, le=32)
+    draft_vocab_size: int | None = Field(None, gt=1)
+    loss: Loss = "acceptance"
+    capacity: int | None = Field(None, gt=1)
+    states_gb: float | None = Field(None, ge=0)
+
+
+class DraftRecipe(_Recipe, DraftSettings):
+    kind: Literal["draft"] = "draft"
+    answers: Literal["target", "data"] = "target"
+    prompts: int = Field(20_000, gt=1)
+    max_new_tokens: int | None = Field(None, gt=1)
+
+
+_KINDS: dict[str, type[SftRecipe | DraftRecipe]] = {"sft": SftRecipe, "draft": DraftRecipe}
+
+
+def draft_settings(given: Mapping[str, Any]) -> DraftSettings:
+    """From a command's options, where None is one that was not given."""
+    return _validated(DraftSettings, {k: v for k, v in given.items() if v is not None}, "")
+
+
+def read_recipe(path: str | Path, overrides: Sequence[str] = ()) -> SftRecipe | DraftRecipe:
     """`overrides` are `key=value` or `section.key=value`, with the value in YAML."""
     if bad := [item for item in overrides if "=" not in item]:
         raise InputError(f"{bad[0]!r} is not key=value.")
@@ -83,15 +118,22 @@ def read_recipe(path: str | Path, overrides: Sequence[str] = ()) -> SftRecipe:
     if any(item.startswith(("steps=", "epochs=")) for item in overrides):
         written |= {"steps": None, "epochs": None}  # An override of either replaces both.
     try:
-        values = OmegaConf.to_container(
+        values: Any = OmegaConf.to_container(
             OmegaConf.merge(written, OmegaConf.from_dotlist([*overrides]))
         )
     except (YAMLError, OmegaConfBaseException, TypeError) as error:
         raise InputError(f"Cannot apply {' '.join(overrides)}: {_one_line(error)}") from error
+    if (kind := str(values.get("kind", "sft"))) not in _KINDS:
+        raise InputError(f"{path}: kind is {kind!r}. Choose one of: {', '.join(_KINDS)}.")
+    return _validated(_KINDS[kind], values, f"{path}: ")
+
+
+def _validated(kind: type[Section], values: Any, origin: str) -> Section:
     try:
-        return SftRecipe.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as error:
-        raise InputError(f"{path}: {' '.join(map(_problem, error.errors()))}") from error
+        problems = (_problem(problem, kind) for problem in error.errors())
+        raise InputError(origin + " ".join(problems)) from error
 
 
 def _beside(recipe: str | Path, value: Any) -> Any:
@@ -107,14 +149,15 @@ def _beside(recipe: str | Path, value: Any) -> Any:
     return pattern if glob(pattern, recursive=True) else value  # noqa: PTH207  # It may be absolute.
 
 
-def _problem(error: Any) -> str:
+def _problem(error: Any, kind: type[BaseModel]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "value_error":
         return f"{error['ctx']['error']}."
     if error["type"] == "missing":
         return f"The key {key} is missing."
     if error["type"] == "extra_forbidden":
-        known = [*SftRecipe.model_fields, *(f"lora.{name}" for name in Lora.model_fields)]
+        nested = Lora.model_fields if "lora" in kind.model_fields else ()
+        known = [*kind.model_fields, *(f"lora.{name}" for name in nested)]
         [nearest] = get_close_matches(key.lower(), known, n=1, cutoff=0)
         return f"There is no key {key}. The nearest is {nearest}."
     return f"{key} is {error['input']!r}. {error['msg']}."

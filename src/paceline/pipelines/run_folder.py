@@ -1,5 +1,6 @@
 """The folder that `train` writes, and whether a run may go on in it."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Iterable, Iterator
@@ -8,19 +9,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
+from torch import Tensor, nn
 
 from paceline.pipelines.out_guard import holds_earlier_run, locked
 from paceline.seqpack import InputError
+from paceline.train import load_checkpoint
 
 FORMAT_VERSION = 1
 _MANIFEST, _LOCK, _STAGING = "run.json", ".paceline-lock", ".paceline-partial"
-_PRODUCTS = ("checkpoint.safetensors", "metrics.jsonl", "tensorboard", "model", "adapter")
+_LOGS = ("checkpoint.safetensors", "metrics.jsonl", "tensorboard")
+_EXPORTS = {"sft": ("model", "adapter"), "draft": ("draft", "target", "answers.safetensors")}
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """Tells sets of weights apart, from a sample of each."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        sample = tensor.detach().flatten()[:: tensor.numel() // 1024 + 1]
+        digest.update(sample.bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()[:32]
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    kind: str
 
     @property
     def checkpoint(self) -> Path:
@@ -30,7 +45,7 @@ class RunFolder:
         """Refuse a place where the run would replace a user's files, or its own `inputs`."""
         holds_earlier_run(self.path, _MANIFEST, [_LOCK, _STAGING])
         for given in (Path(name).resolve() for name in inputs):
-            if any(given.is_relative_to(self.path / own) for own in _PRODUCTS):
+            if any(given.is_relative_to(self.path / own) for own in self._products()):
                 raise InputError(
                     f"The run would replace its own input, {given}. Use another --out."
                 )
@@ -42,13 +57,13 @@ class RunFolder:
             earlier = self._earlier()
             if earlier is not None and self.checkpoint.exists() and not overwrite:
                 self._check_same(earlier, identity)
-            elif earlier is not None and (self.path / "model").exists() and not overwrite:
+            elif earlier is not None and self._has_export() and not overwrite:
                 raise InputError(
                     f"{self.path} holds a finished run, with no checkpoint to go on from. "
                     "Add --overwrite, or use another --out."
                 )
             else:
-                for name in _PRODUCTS:
+                for name in self._products():
                     _remove(self.path / name)
                 with self.publishing() as staging:
                     manifest = {"format_version": FORMAT_VERSION, "identity": identity}
@@ -72,6 +87,21 @@ class RunFolder:
             raise InputError(f"Cannot write to {self.path}: {error}") from error
         finally:
             shutil.rmtree(new.parent, ignore_errors=True)
+
+    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer, total: int) -> int:
+        """Load the checkpoint if there is one, and return its step."""
+        done = load_checkpoint(self.checkpoint, model, optimizer) if self.checkpoint.exists() else 0
+        if done > total:
+            raise InputError(f"{self.path} is at step {done}, past {total}. Use another --out.")
+        return done
+
+    def _products(self) -> set[str]:
+        """What this run writes, and what an earlier one of another kind wrote."""
+        earlier = (self._earlier() or {}).get("kind", self.kind)
+        return {*_LOGS, *_EXPORTS[self.kind], *_EXPORTS.get(earlier, ())}
+
+    def _has_export(self) -> bool:
+        return any((self.path / name).exists() for name in self._products() & {"model", "draft"})
 
     def _earlier(self) -> dict[str, Any] | None:
         if not (self.path / _MANIFEST).exists():

@@ -1,69 +1,34 @@
-"""The user's model: finding it, and refusing early what cannot be used."""
+"""The user's model: refusing early what cannot be used, and loading the rest."""
 
-import os
-import textwrap
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
+    CompressedTensorsConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
-from paceline.seqpack import InputError
-from paceline.specdecode import check_supported
+from paceline.draft import Draft
+from paceline.pipelines.adapters import adapter_base, merged
+from paceline.pipelines.finding import open_tokenizer, reading, reason
+from paceline.quant import is_own_format, load_quantized
+from paceline.seqpack import InputError, Prompt
+from paceline.specdecode import EmbeddedEngine, check_supported
 
 _WEIGHTS = "model*.safetensors"
-
-
-def _reason(error: Exception) -> str:
-    return textwrap.shorten(str(error), 200)
-
-
-def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
-    # Mistral's own format has no chat template, and is preferred wherever vLLM is installed.
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False, mistral_format=False)
-
-
-@contextmanager
-def _reading(model: str | Path) -> Iterator[str]:
-    """Yield a Hub name or an absolute path, and explain a failure to read from it."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111  # Path's own raises for unknown users.
-    try:
-        yield str(path.resolve() if path.exists() else model)
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
-        if path.exists():
-            raise InputError(f"Cannot read the model in {model}: {_reason(error)}") from error
-        raise InputError(
-            f"{model} is neither a folder nor a Hugging Face model that can be read from here. "
-            f"Check the name, and run `hf auth login` if it is gated. ({_reason(error)})"
-        ) from error
-
-
-def open_tokenizer(model: str | Path) -> tuple[PreTrainedTokenizerBase, int | None]:
-    """A model's tokenizer and, if it has a config that tells, its context length."""
-    with _reading(model) as name:
-        config, _ = PreTrainedConfig.get_config_dict(name)
-        text = config.get("text_config") or config
-        tokenizer = load_tokenizer(name)
-    # With no files, transformers makes one that knows only its special tokens.
-    if set(tokenizer.encode("Hello")) <= set(tokenizer.all_special_ids):
-        raise InputError(f"{model} has no tokenizer. Copy its tokenizer files into its folder.")
-    return tokenizer, text.get("max_position_embeddings", text.get("n_positions"))
+_COMPRESSED = "compressed-tensors"
 
 
 @dataclass(frozen=True)
@@ -72,28 +37,65 @@ class Source:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     context: int | None
+    base: str | None = None  # the model that `name` adapts, if it is a LoRA adapter
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def open(cls, model: str | Path) -> "Source":
         """Read a model's config and tokenizer, but not its weights."""
-        with _reading(model) as name:
+        with reading(model) as name:
+            if base_name := adapter_base(Path(name)):
+                return cls._open_adapter(name, base_name)
             if Path(name).exists() and not Path(name, "config.json").is_file():
                 raise InputError(
                     f"{model} has no config.json. Name a transformers checkpoint's folder."
                 )
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if getattr(config, "quantization_config", None):
-            raise InputError(f"{model} is already quantized. Name the model that it was made from.")
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise InputError(f"{model} is a {config.model_type} model, which does not write text.")
         return cls(name, config, *open_tokenizer(model))
+
+    @classmethod
+    def _open_adapter(cls, name: str, base_name: str) -> "Source":
+        try:
+            if Path(base_name, "adapter_config.json").exists():
+                raise InputError(f"{base_name} holds an adapter too. Merge that one first.")
+            base = cls.open(base_name).unquantized()
+        except InputError as error:
+            raise InputError(f"The base model in {name}/adapter_config.json: {error}") from error
+        has_own = Path(name, "tokenizer_config.json").exists()
+        tokenizer = open_tokenizer(name)[0] if has_own else base.tokenizer
+        return replace(base, name=name, tokenizer=tokenizer, base=base.name)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.name, *([self.base] if self.base else [])]
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        return getattr(self.config, "quantization_config", None) or {}
+
+    def unquantized(self) -> "Source":
+        if self.quantization:
+            raise InputError(
+                f"{self.name} is already quantized. Name the model that it was made from."
+            )
+        return self
 
     def for_engine(self) -> "Source":
         """Refuse what the embedded engine cannot chat with."""
         check_supported(self.config)
         if not self.tokenizer.chat_template:
             raise InputError(f"{self.name} has no chat template. Name an instruction-tuned model.")
+        if self.quantization and (kind := self.quantization.get("quant_method")) != _COMPRESSED:
+            raise InputError(
+                f"{self.name} is quantized with {kind}, and Paceline reads only {_COMPRESSED}. "
+                "Name the model that it was made from."
+            )
         return self
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        return prompt.encode(self.tokenizer, self.template_arguments)
 
     @property
     def parameters(self) -> int:
@@ -101,29 +103,64 @@ class Source:
             return int(AutoModelForCausalLM.from_config(self.config).num_parameters())
 
     def download(self) -> Path:
-        folder = self.name
+        folder = name = self.base or self.name
         if not Path(folder).exists():
             try:
-                folder = snapshot_download(self.name, allow_patterns=["*.json", _WEIGHTS])
+                folder = snapshot_download(name, allow_patterns=["*.json", _WEIGHTS])
             except OSError as error:
-                raise InputError(f"Cannot download {self.name}: {_reason(error)}") from error
+                raise InputError(f"Cannot download {name}: {reason(error)}") from error
         if not any(Path(folder).glob(_WEIGHTS)):
-            raise InputError(f"{self.name} has no safetensors weights. Pickles are never loaded.")
+            raise InputError(f"{name} has no safetensors weights. Pickles are never loaded.")
         return Path(folder)
 
     def load(self, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
-        """The model on the CPU, by default in its stored dtype."""
-        try:
+        """The model on the CPU in floats, by default of its stored dtype. An adapter is merged."""
+        options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False}
+        if self.quantization:
+            options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
+        with self._loading():
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name,
-                dtype=dtype,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
+                self.base or self.name, dtype=dtype, output_loading_info=True, **options
             )
-        except (OSError, RuntimeError, SafetensorError) as error:
-            raise InputError(f"Cannot read the weights of {self.name}: {_reason(error)}") from error
-        model, info = loaded
-        if missing := sorted(info["missing_keys"]):  # transformers fills them in at random.
-            raise InputError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}.")
-        return model.requires_grad_(False)
+            model, info = loaded
+            if missing := sorted(info["missing_keys"]):  # transformers fills them in at random.
+                raise InputError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}.")
+            model = merged(model, Path(self.name)) if self.base else model
+        return model.eval().requires_grad_(False)  # type: ignore[no-any-return]
+
+    def load_served(self) -> PreTrainedModel:
+        """The same, but INT8 weights that Paceline wrote stay as they are."""
+        if not is_own_format(self.config):
+            return self.load()
+        with self._loading():
+            return load_quantized(self.download())
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (OSError, RuntimeError, ValueError, SafetensorError) as error:
+            raise InputError(f"Cannot read the weights of {self.name}: {reason(error)}") from error
+
+    def engine(
+        self, target: PreTrainedModel, draft: Draft | None, device: torch.device, compiled: bool
+    ) -> EmbeddedEngine:
+        engine = EmbeddedEngine(target, draft, device=device, compiled=compiled)
+        if (end := self.tokenizer.eos_token_id) is not None:
+            engine.stop_tokens |= {end}  # as in vLLM
+        return engine
+
+    def save(self, model: Any, folder: Path) -> None:
+        """Write `model`, which came from this source, with all that a server reads beside it."""
+        # transformers loads sampling settings that it then refuses to save.
+        settings, model.generation_config = model.generation_config, type(model.generation_config)()
+        try:
+            model.save_pretrained(folder)
+        finally:
+            model.generation_config = settings
+        settings.to_json_file(folder / "generation_config.json")
+        self.tokenizer.save_pretrained(folder)
+        for path in self.download().glob("*processor_config.json"):  # for multimodal models
+            shutil.copyfile(path, folder / path.name)

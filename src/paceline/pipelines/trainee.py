@@ -1,7 +1,5 @@
 """The model under training: setting it up, and writing it out."""
 
-import hashlib
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from paceline.pipelines.recipe import Lora, SftRecipe
+from paceline.pipelines.run_folder import fingerprint
 from paceline.pipelines.source import Source
 from paceline.seqpack import InputError, check_packed_logits
 from paceline.specdecode import compute_dtype
@@ -27,10 +26,7 @@ class Trainee:
         """Trained weights are float32. Frozen ones have the dtype that the device computes in."""
         source.download()
         model: Any = source.load(compute_dtype(device) if recipe.lora else torch.float32)
-        fingerprint = hashlib.sha256()
-        for parameter in model.parameters():
-            sample = parameter.flatten()[:: parameter.numel() // 1024 + 1]
-            fingerprint.update(sample.bfloat16().float().numpy().tobytes())
+        started_from = fingerprint(model.parameters())
         check_packed_logits(model.to(device).eval())
         torch.manual_seed(recipe.seed)
         adapters = _with_lora(model, recipe.lora) if recipe.lora else None
@@ -40,7 +36,7 @@ class Trainee:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"{source.name} does not support activation_checkpointing.")
             model.activation_checkpointing_enable({"use_reentrant": False})
-        return cls(source, model.train(), adapters, fingerprint.hexdigest()[:32])
+        return cls(source, model.train(), adapters, started_from)
 
     def optimizer(self, recipe: SftRecipe) -> torch.optim.Optimizer:
         trained = [p for p in self.model.parameters() if p.requires_grad]
@@ -57,13 +53,7 @@ class Trainee:
         if self.adapters:
             self.adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)
             model = self.adapters.merge_and_unload()
-        # transformers loads sampling settings that it then refuses to save.
-        settings, model.generation_config = model.generation_config, type(model.generation_config)()
-        model.to(compute_dtype(model.device)).save_pretrained(folder / "model")
-        settings.to_json_file(folder / "model" / "generation_config.json")
-        self.source.tokenizer.save_pretrained(folder / "model")
-        for path in self.source.download().glob("*processor_config.json"):  # for multimodal models
-            shutil.copyfile(path, folder / "model" / path.name)
+        self.source.save(model.to(compute_dtype(model.device)), folder / "model")
 
 
 def _with_lora(model: PreTrainedModel, lora: Lora) -> Any:

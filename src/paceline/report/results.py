@@ -87,12 +87,24 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Evaluation:
+    step: int
+    acceptance_length: float
+
+
+@dataclass(frozen=True)
 class Training:
+    method: str
     answers: int
     answer_tokens: int
+    stored_bytes: int  # of the target's states
     trained_tokens: int
     draft_vocab_size: int
     losses: list[float]  # one a step
+    guesses: int  # at which the held-out answers were scored
+    held_out: list[Evaluation]
+    kept_step: int
+    too_little_data: str | None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from paceline.train.checkpoint import load_checkpoint, save_checkpoint
 from paceline.train.log import MetricsLog
 from paceline.train.loop import Schedule, Step, evaluate, train
+from paceline.train.step import mixed_precision
 
 __all__ = [
     "MetricsLog",
@@ -10,6 +11,7 @@ __all__ = [
     "Step",
     "evaluate",
     "load_checkpoint",
+    "mixed_precision",
     "save_checkpoint",
     "train",
 ]

@@ -15,7 +15,8 @@ class MetricsLog:
         with (folder / "metrics.jsonl").open("rb") as earlier:
             kept = [line for line in islice(earlier, steps_done) if line.endswith(b"\n")]
         self.file.truncate(sum(map(len, kept)))
-        self.last: dict[str, float] = json.loads(kept[-1]) if kept else {}
+        self.earlier: list[dict[str, float]] = [json.loads(line) for line in kept]
+        self.last = self.earlier[-1] if kept else {}
         self.board = SummaryWriter(folder / "tensorboard", purge_step=steps_done + 1, flush_secs=10)
 
     def write(self, step: int, figures: dict[str, float]) -> None:

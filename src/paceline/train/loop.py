@@ -37,6 +37,13 @@ class Step:
     grad_norm: float  # before clipping
     learning_rate: float  # of the first parameter group
     metrics: dict[str, float]
+    seconds: float  # making its batches included
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """What every run logs."""
+        logged = {name: getattr(self, name) for name in ("loss", "learning_rate", "grad_norm")}
+        return logged | {"tokens": self.tokens, "tokens_per_second": self.tokens / self.seconds}
 
 
 def train(
@@ -53,7 +60,8 @@ def train(
     A resumed run passes `steps_done`, and `steps` from there on.
     """
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    started, elapsed = time.monotonic(), 0.0
+    started = began = time.monotonic()
+    elapsed = 0.0
     for index, microbatches in enumerate(steps, steps_done):
         figures = backward_step(model, objective, microbatches, max_grad_norm)
         # The step's only wait for the device: a bad gradient must never reach the weights.
@@ -70,7 +78,9 @@ def train(
 
         elapsed = time.monotonic() - started
         progress = schedule.progress(index + 1, elapsed)
-        yield Step(index + 1, progress, int(tokens), loss, grad_norm, rates[0][0]["lr"], metrics)
+        rate, seconds = rates[0][0]["lr"], started + elapsed - began
+        yield Step(index + 1, progress, int(tokens), loss, grad_norm, rate, metrics, seconds)
+        began = time.monotonic()
         if schedule.progress(index + 1, elapsed + elapsed / (index + 1 - steps_done)) == 1:
             break  # Another step would overrun.
     model.zero_grad()

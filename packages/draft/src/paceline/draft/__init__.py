@@ -1,10 +1,18 @@
 """Draft models for speculative decoding: training objectives and checkpoints that vLLM loads."""
 
-from paceline.draft.checkpoint import load_draft, save_draft
-from paceline.draft.config import Eagle3Config, default_taps
+from paceline.draft.acceptance import acceptance_length
+from paceline.draft.block_objective import BlockObjective
+from paceline.draft.checkpoint import load_draft, point_draft_at, read_draft_config, save_draft
+from paceline.draft.config import BlockConfig, DraftConfig, Eagle3Config, Method, default_taps
+from paceline.draft.dflash import DFlash, DSpark
 from paceline.draft.eagle3 import Eagle3
-from paceline.draft.objective import Eagle3Objective
-from paceline.draft.priming import prime_copying
+from paceline.draft.eagle3_objective import Eagle3Objective
+from paceline.draft.losses import Loss
+from paceline.draft.methods import new_draft, objective_for
+from paceline.draft.model import Draft
+from paceline.draft.objective import DraftObjective
+from paceline.draft.priming import prime
+from paceline.draft.states import with_states
 from paceline.draft.step_state import (
     DRAFT_LOSS_METRIC_KEY,
     DRAFT_METRIC_PREFIX,
@@ -22,18 +30,33 @@ __all__ = [
     "DRAFT_LOSS_METRIC_KEY",
     "DRAFT_METRIC_PREFIX",
     "DRAFT_STEP_PAYLOAD_KEY",
+    "BlockConfig",
+    "BlockObjective",
+    "DFlash",
+    "DSpark",
+    "Draft",
+    "DraftConfig",
     "DraftLossStats",
+    "DraftObjective",
     "DraftStepPayload",
     "DraftStepState",
     "Eagle3",
     "Eagle3Config",
     "Eagle3Objective",
+    "Loss",
+    "Method",
+    "acceptance_length",
     "default_taps",
     "frequent_tokens",
     "is_draft_parameter",
     "load_draft",
-    "prime_copying",
+    "new_draft",
+    "objective_for",
+    "point_draft_at",
+    "prime",
+    "read_draft_config",
     "save_draft",
     "tag_draft_parameters",
     "with_draft",
+    "with_states",
 ]

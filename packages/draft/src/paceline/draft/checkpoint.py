@@ -1,89 +1,123 @@
-"""Draft checkpoints in the speculators format, which vLLM loads."""
+"""Draft checkpoints, which vLLM loads."""
 
 import json
 import shutil
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from transformers import MistralConfig, PreTrainedConfig
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from paceline.draft.config import LAYER_FIELDS, Eagle3Config
-from paceline.draft.eagle3 import Eagle3
+from paceline.draft.config import DraftConfig
+from paceline.draft.formats import describe, interpret
+from paceline.draft.methods import build
+from paceline.draft.model import Draft
 from paceline.seqpack import InputError
-
-# Always written out, because readers differ on their defaults.
-_VARIANT = {
-    "speculators_model_type": "eagle3",
-    "norm_before_residual": False,
-    "fc_norm": True,
-    "norm_output": True,
-}
 
 
 def save_draft(
-    draft: Eagle3,
+    draft: Draft,
     folder: str | Path,
     verifier: str | Path,
     target: PreTrainedConfig,
     speculative_tokens: int = 3,
 ) -> None:
-    """Write `draft` in the dtype of its target. `verifier` is that target's Hub name or folder."""
+    """Write the speculators format, in the target's dtype. `verifier` is its Hub name or folder."""
     folder, config = Path(folder), draft.config
-    dtype = getattr(torch, str(target.dtype or "float32").removeprefix("torch."))
+    dtype = str(target.dtype or "float32").removeprefix("torch.")
     folder.mkdir(parents=True, exist_ok=True)
-    weights = {name: p.detach().to("cpu", dtype) for name, p in draft.named_parameters()}
+    weights = {
+        name: parameter.detach().to("cpu", getattr(torch, dtype)).contiguous()
+        for name, parameter in draft.named_parameters()
+    }
     if config.draft_vocab_size < config.layer.vocab_size:  # vLLM has no map for a full vocabulary.
         weights["d2t"] = draft.d2t.cpu()
         weights["t2d"] = torch.isin(torch.arange(config.layer.vocab_size), draft.vocabulary.cpu())
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-
-    layer = {name: getattr(config.layer, name) for name in (*LAYER_FIELDS, "hidden_act")}
-    layer |= {"model_type": "llama", "num_hidden_layers": 1}
-    layer["num_aux_hidden_states"] = len(config.taps)
-    description = _VARIANT | {
-        "architectures": ["Eagle3DraftModel"],
-        "dtype": str(dtype).removeprefix("torch."),
-        "draft_vocab_size": config.draft_vocab_size,
-        "eagle_aux_hidden_state_layer_ids": config.taps,
-        "transformer_layer_config": layer,
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [
-                {"proposal_type": "greedy", "speculative_tokens": speculative_tokens}
-            ],
-            "verifier": {
-                "name_or_path": str(verifier),
-                "architectures": target.architectures,
-            },
-        },
-    }
+    description = describe(config, str(verifier), target, speculative_tokens) | {"dtype": dtype}
     (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
     # safetensors leaves a file to its owner alone, which would shut out a server's account.
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
-def load_draft(folder: str | Path) -> Eagle3:
-    """Load what `save_draft` wrote, on the CPU and in its stored dtype."""
-    description = json.loads(Path(folder, "config.json").read_bytes())
-    for key, expected in _VARIANT.items():
-        if description.get(key) != expected:
-            raise InputError(
-                f"{folder} has {key}={description.get(key)}. Paceline runs drafts with {expected}."
-            )
-    layer = description["transformer_layer_config"]
-    config = Eagle3Config(
-        MistralConfig(num_hidden_layers=1, **{name: layer[name] for name in LAYER_FIELDS}),
-        tuple(description["eagle_aux_hidden_state_layer_ids"]),
-        description["draft_vocab_size"],
-    )
+def point_draft_at(folder: str | Path, verifier: str | Path, speculative_tokens: int) -> None:
+    """Change the target and the number of guesses that a saved draft names for `vllm serve`."""
+    file = Path(folder, "config.json")
+    description = json.loads(file.read_bytes())
+    serving = description["speculators_config"]
+    serving["verifier"]["name_or_path"] = str(verifier)
+    serving["proposal_methods"][0]["speculative_tokens"] = speculative_tokens
+    file.write_text(json.dumps(description, indent=2) + "\n")
+
+
+def read_draft_config(folder: str | Path, target: PreTrainedConfig | None = None) -> DraftConfig:
+    """Refuse a draft that cannot be run or does not fit `target`, with no weight read."""
+    file = Path(folder, "config.json")
+    try:
+        config = interpret(json.loads(file.read_bytes()), target)
+        if target is not None:
+            config.check_fits(target)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+    except InputError as error:
+        raise InputError(f"Cannot use {folder}. {error}") from error
+    except KeyError as error:
+        raise InputError(f"{file} has no {error.args[0]}.") from error
+    except (ValueError, TypeError, AttributeError, StrictDataclassError) as error:
+        raise InputError(f"{file} is damaged: {' '.join(str(error).split())}") from error
+    return config
+
+
+def load_draft(folder: str | Path, target: PreTrainedModel | None = None) -> Draft:
+    """Load the speculators format or `LlamaForCausalLMEagle3`, on the CPU and in its stored dtype.
+
+    With `target`, the two are checked to fit, and it supplies what the checkpoint leaves out.
+    """
+    config = read_draft_config(folder, target.config if target else None)
+    weights = _read_weights(Path(folder))
+    if target is not None:
+        own, shared = weights.get("embed_tokens.weight"), target.get_input_embeddings().weight
+        if own is not None and torch.equal(own.to(shared), shared):  # type: ignore[arg-type]
+            del weights["embed_tokens.weight"]
     with no_init_weights():
-        draft = Eagle3(config)
-    weights = load_file(Path(folder, "model.safetensors"))
-    weights.pop("t2d", None)
+        draft = build(replace(config, own_embedding="embed_tokens.weight" in weights))
     if config.draft_vocab_size == config.layer.vocab_size:
-        weights.setdefault("d2t", draft.d2t)
+        weights["d2t"] = draft.d2t
+        if target is not None and "lm_head.weight" not in weights:
+            weights["lm_head.weight"] = target.get_output_embeddings().weight.detach().cpu()
+    _check_shapes(folder, weights, draft.state_dict())
     draft.load_state_dict(weights, assign=True)
+    if not 0 <= draft.vocabulary.min() <= draft.vocabulary.max() < config.layer.vocab_size:
+        raise InputError(f"d2t in {folder} leads outside the vocabulary. It must hold offsets.")
     return draft
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    if not (files := sorted(folder.glob("model*.safetensors"))):
+        raise InputError(f"{folder} has no safetensors weights. Pickles are never loaded.")
+    if (folder / "mask_embedding.pt").exists():
+        raise InputError(f"{folder} needs its mask_embedding.pt. Pickles are never loaded.")
+    try:
+        stored = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"The weights in {folder} are damaged: {error}") from error
+    return {
+        name.replace("midlayer.", "layers.0."): tensor
+        for name, tensor in stored.items()
+        if name != "t2d" and not name.startswith("verifier_")  # Only a trainer reads these.
+    }
+
+
+def _check_shapes(
+    folder: str | Path, found: Mapping[str, Tensor], due: Mapping[str, Tensor]
+) -> None:
+    for name in sorted(found.keys() | due.keys()):
+        has, needs = (list(side[name].shape) if name in side else "none" for side in (found, due))
+        if has != needs:
+            raise InputError(f"For {name}, {folder} has {has}, but its config.json means {needs}.")

@@ -1,12 +1,16 @@
-"""A draft's shape, worked out from its target's."""
+"""A draft's shape, worked out from its target's and checked against it."""
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from transformers import MistralConfig, PreTrainedConfig
 
+from paceline.seqpack import InputError
+
+Method = Literal["eagle3", "dflash", "dspark"]
 LAYER_FIELDS = (
+    "num_hidden_layers",
     "hidden_size",
     "intermediate_size",
     "num_attention_heads",
@@ -16,35 +20,95 @@ LAYER_FIELDS = (
     "vocab_size",
     "max_position_embeddings",
     "rope_parameters",
-    "sliding_window",
 )
 
 
-def default_taps(num_layers: int) -> tuple[int, ...]:
-    """An early, a middle and a late layer, whose inputs a draft reads.
-
-    >>> default_taps(30), default_taps(4), default_taps(2)
-    ((2, 15, 27), (1, 2, 3), (0, 1))
-    """
-    if num_layers >= 7:
-        return 2, num_layers // 2, num_layers - 3
-    return tuple(range(num_layers)[-3:])
-
-
-@dataclass(frozen=True)
-class Eagle3Config:
-    # The one decoder layer is Llama's whatever the target is. Mistral's config describes the same
-    # layer, and also allows a window, and a number of heads that does not divide the width.
-    layer: PreTrainedConfig
+@dataclass(frozen=True, kw_only=True)
+class DraftConfig:
+    method: Method
+    layer: PreTrainedConfig  # holds `LAYER_FIELDS`
+    windows: tuple[int | None, ...]  # how many positions each layer sees, its own included
+    qk_norm: bool
     taps: tuple[int, ...]  # indices into transformers' `hidden_states`
     draft_vocab_size: int
+    own_embedding: bool = False  # Otherwise it reads the target's.
 
-    @classmethod
-    def for_target(cls, target: PreTrainedConfig, draft_vocab_size: int) -> "Eagle3Config":
-        """Take the widths, rotary settings and attention window of `target`."""
-        fields: Any = {name: copy.deepcopy(getattr(target, name, None)) for name in LAYER_FIELDS}
-        if "full_attention" in (getattr(target, "layer_types", None) or ()):
-            # vLLM gives a draft the window only if all layers slide.
-            fields["sliding_window"] = None
-        layer = MistralConfig(num_hidden_layers=1, **fields)
-        return cls(layer, default_taps(target.num_hidden_layers), draft_vocab_size)
+    def check_fits(self, target: PreTrainedConfig) -> None:
+        """Refuse a target that this draft was not made for."""
+        target = target.get_text_config()
+        for name in ("vocab_size", "hidden_size"):
+            if (own := getattr(self.layer, name)) != (due := getattr(target, name)):
+                raise InputError(
+                    f"The draft's {name} is {own}, but the target's is {due}. "
+                    "Use a draft that was made for this model."
+                )
+        if not all(0 <= tap < target.num_hidden_layers for tap in self.taps):
+            raise InputError(
+                f"The draft's aux_hidden_state_layer_ids are {list(self.taps)}, but the target's "
+                f"layers are 0 to {target.num_hidden_layers - 1}. "
+                "Use a draft that was made for this model."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Config(DraftConfig):
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = True  # This and the next are version 3.1's.
+    norm_output: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockConfig(DraftConfig):
+    """DFlash's, and with a `markov_rank`, DSpark's."""
+
+    block_size: int
+    mask_token_id: int
+    sample_from_anchor: bool
+    sliding_window_non_causal: bool = True
+    markov_rank: int = 0
+    enable_confidence_head: bool = False
+    confidence_head_with_markov: bool = False
+
+    @property
+    def guesses(self) -> int:
+        """How many tokens a whole block proposes."""
+        return self.block_size - (not self.sample_from_anchor)
+
+    def is_causal(self, layer: int) -> bool:
+        return self.windows[layer] is not None and not self.sliding_window_non_causal
+
+
+def default_taps(num_layers: int, method: Method = "eagle3") -> tuple[int, ...]:
+    """The target's layers whose inputs a draft reads: three for EAGLE-3, and five for the others.
+
+    >>> default_taps(30), default_taps(30, "dflash"), default_taps(2)
+    ((2, 15, 27), (2, 8, 15, 21, 27), (0, 1))
+    """
+    count = 3 if method == "eagle3" else 5
+    if num_layers < count + 4:
+        return tuple(range(num_layers)[-count:])
+    first, middle, last = 2, num_layers // 2, num_layers - 3
+    between = ((first + middle) // 2, (middle + last) // 2)[: count - 3]
+    return tuple(sorted((first, middle, last, *between)))
+
+
+def layer_config(**fields: Any) -> PreTrainedConfig:
+    """Mistral's class reads old and new rotary keys, and lets heads not divide the width."""
+    return MistralConfig(sliding_window=None, **copy.deepcopy(fields))
+
+
+def layer_like(target: PreTrainedConfig, **changes: Any) -> PreTrainedConfig:
+    """Dense layers with the sizes of the target's first, and the rotation of its global ones."""
+    first = target.get_text_config().per_layer_config[0]
+    fields: Any = {name: getattr(first, name, None) for name in LAYER_FIELDS}
+    rope = fields["rope_parameters"]
+    return layer_config(**fields | {"rope_parameters": rope.get("full_attention", rope)} | changes)
+
+
+def imposed_window(target: PreTrainedConfig) -> int | None:
+    """The window of a target whose layers all slide. vLLM applies it to the draft too."""
+    target = target.get_text_config()
+    if "full_attention" in (getattr(target, "layer_types", None) or ()):
+        return None
+    return getattr(target, "sliding_window", None)

@@ -1,67 +1,83 @@
-"""Starting a draft's attention off as a circuit that copies from the context.
+"""Starting EAGLE-3's attention off as the two circuits that it would otherwise have to find.
 
-Much of an answer repeats its prompt or itself. Attention can guess that: find an earlier place
-with the token just read, and propose what followed it. From random weights a draft needs many
-steps to discover this, and a few least-squares fits set it directly. Training then refines it.
+Much of an answer repeats its prompt or itself. A copying head finds an earlier place with the token
+just read, and proposes what followed it. And that token reaches the MLP only through attention, so
+a reading head attends to its own row. A few least-squares fits set both, and training refines them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.draft.eagle3 import Eagle3
-from paceline.seqpack import Example
+from paceline.draft.model import Draft
+from paceline.seqpack import PackedBatch
 
-_FIT_TOKENS = 16_384
-_MATCH_SCORE = 6.0  # the attention logit of an equal token
-_COPY_GAIN = 0.5  # the size of the copied token, against a state of unit RMS
+_FIT_TOKENS_A_DIMENSION = 24
+_COPY_SCORE, _READ_SCORE = 6.0, 8.0  # the attention logit of an equal token
+_COPY_GAIN, _READ_GAIN = 0.5, 0.4  # the size of each result, against a state of unit RMS
 
 
 @torch.no_grad()
-def prime_copying(draft: Eagle3, embedding: Tensor, examples: Sequence[Example]) -> None:
-    """Set a new draft's attention weights from the target's embedding and some training data."""
-    config, attention = draft.config.layer, draft.layer.self_attn
-    width, size, kv_heads = config.hidden_size, config.head_dim, config.num_key_value_heads
-    tokens, taps = _sample(examples, embedding.device)
-    hidden = draft.layer.hidden_norm(draft.combine(taps.float()))
-    read, known = (
-        F.rms_norm(embedding[ids].float(), [width]) for ids in (tokens, draft.vocabulary)
-    )
+def prime(draft: Draft, embedding: Tensor, batches: Iterable[PackedBatch]) -> None:
+    """Set a new draft's attention from the target's embedding and the first of its training data.
+
+    The block methods are left as they are: their context has states, but no tokens to copy.
+    """
+    if not isinstance(draft, Eagle3):
+        return
+    config, attention = draft.config.layer, draft.layers[0].self_attn
+    width, size, heads = config.hidden_size, config.head_dim, config.num_key_value_heads
+    copying, device = heads - heads // 2, embedding.device
+    tokens, hidden = _sample(draft, batches)
+    read, known = (F.rms_norm(embedding[i].float(), [width]) for i in (tokens, draft.vocabulary))
     # All embeddings share a direction, which would make every token match every other.
     common = F.normalize(known.mean(0), dim=0)
-    apart = torch.eye(width, device=embedding.device) - torch.outer(common, common)
+    apart = torch.eye(width, device=device) - torch.outer(common, common)
 
-    # A row's query is a random code for the token that it reads. Its key is the code of the token
-    # before, recovered from the target's states. Both use the dimensions that rotate slowly.
-    slow = torch.arange(size, device=embedding.device) % (size // 2) >= size // 4
-    count = int(slow.sum())
-    code = apart @ torch.randn(width, kv_heads * count, device=embedding.device)
-    code *= (_MATCH_SCORE * size**0.5 / count) ** 0.5 / (read @ code).std()
-    queries = attention.q_proj.weight.view(kv_heads, -1, size, 2 * width)
-    keys = attention.k_proj.weight.view(kv_heads, size, 2 * width)
-    queries[:, :, slow] = F.pad(code.T, (0, width)).view(kv_heads, 1, count, -1)
-    keys[:, slow] = F.pad(_fit(hidden, read @ code), (width, 0)).view(kv_heads, count, -1)
+    def codes(count: int, score: float) -> Tensor:
+        """`[heads, count, width]`: random maps under which a token matches itself by `score`."""
+        code = torch.randn(heads * count, width, device=device) @ apart
+        code *= (score * size**0.5 / count) ** 0.5 / (read @ code.T).std()
+        return code.view(heads, count, width)
 
-    # A row's value is the token that it reads, and the output turns that into the token's logit.
-    directions = torch.linalg.eigh(torch.cov(known.T)).eigenvectors.flip(1)
-    basis = apart @ directions[:, torch.arange(kv_heads * size) % width]
-    attention.v_proj.weight.mul_(0.3)[:, :width] += basis.T
-    head = F.rms_norm(draft.lm_head.weight, [width])
-    to_logit = _fit(known @ basis, head - head.mean(0)).view(width, kv_heads, 1, size)
-    output = attention.o_proj.weight.view(width, kv_heads, -1, size)
-    output.copy_(to_logit * _COPY_GAIN / output.shape[2])
+    queries = attention.q_proj.weight.view(heads, -1, size, 2 * width)
+    keys = attention.k_proj.weight.view(heads, size, 2 * width)
+    queries[copying:] = (own := F.pad(codes(size, _READ_SCORE), (0, width))[copying:])[:, None]
+    keys[copying:] = own
+
+    # A copying head's key is the code of the token before, recovered from the target's states.
+    # It uses the dimensions that rotate slowly, so that distance does not spoil the match.
+    speeds = draft.rotary.frequencies.repeat(2)
+    slow = F.pad(speeds, (0, size - len(speeds))).argsort()[: size // 2]
+    code = codes(len(slow), _COPY_SCORE)[:copying]
+    queries[:copying, :, slow] = F.pad(code, (0, width))[:, None]
+    keys[:copying, slow] = F.pad(code @ _fit(hidden, read), (width, 0))
+
+    # Every head's value is the token that a row reads. A copy becomes that token's logit.
+    directions = apart @ torch.linalg.eigh(torch.cov(known.T)).eigenvectors.flip(1)
+    copied = directions[:, torch.arange(copying * size) % width]
+    own = copied[:, : (heads - copying) * size]
+    attention.v_proj.weight.mul_(0.3)[:, :width] += torch.cat([copied, own], 1).T
+    logits = F.rms_norm(draft.lm_head.weight, [width])
+    output = attention.o_proj.weight.view(width, heads, -1, size)
+    group = output.shape[2]
+    to_logit = _fit(known @ copied, logits - logits.mean(0)) * _COPY_GAIN / group
+    output[:, :copying] = to_logit.view(width, copying, 1, size)
+    output[:, copying:].normal_().mul_(_READ_GAIN / group**0.5 / (read @ own).norm(dim=1).mean())
 
 
-def _sample(examples: Sequence[Example], device: torch.device) -> tuple[Tensor, Tensor]:
-    tokens, taps, count = [], [], 0
-    for example in examples:
-        tokens.append(example.input_ids)
-        taps.append(example.features["taps"])
-        if (count := count + len(example)) >= _FIT_TOKENS:
+def _sample(draft: Eagle3, batches: Iterable[PackedBatch]) -> tuple[Tensor, Tensor]:
+    """Tokens, and the hidden state that attention reads at each."""
+    tokens, hidden, wanted = [], [], _FIT_TOKENS_A_DIMENSION * draft.config.layer.hidden_size
+    for batch in batches:
+        tokens.append(batch.input_ids)
+        hidden.append(draft.layers[0].hidden_norm(draft.combine(batch.features["taps"])))
+        if (wanted := wanted - len(batch.input_ids)) <= 0:
             break
-    return torch.cat(tokens).to(device), torch.cat(taps).to(device)
+    return torch.cat(tokens), torch.cat(hidden)
 
 
 def _fit(inputs: Tensor, outputs: Tensor) -> Tensor:

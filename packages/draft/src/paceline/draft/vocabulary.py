@@ -14,5 +14,7 @@ def frequent_tokens(sequences: Iterable[Tensor], size: int, vocab_size: int) -> 
     >>> frequent_tokens([torch.tensor([7, 7, 4])], size=3, vocab_size=10).tolist()
     [0, 4, 7]
     """
-    counts = torch.bincount(torch.cat(list(sequences)), minlength=vocab_size)
+    counts = torch.zeros(vocab_size, dtype=torch.long)
+    for tokens in sequences:
+        counts.index_add_(0, tokens, torch.ones_like(tokens))
     return counts.argsort(descending=True, stable=True)[:size].sort().values

@@ -9,7 +9,13 @@ from pathlib import Path
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.initialization import no_init_weights
 
 from paceline.quant.packing import unpack
@@ -90,11 +96,16 @@ def _save_shards(weights: Iterable[tuple[str, Tensor]], folder: Path, shard_byte
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
+def is_own_format(config: PreTrainedConfig) -> bool:
+    """Whether `load_quantized` reads the checkpoint that has this config."""
+    groups = (getattr(config, "quantization_config", None) or {}).get("config_groups", {}).values()
+    return [(g.get("weights"), g.get("input_activations")) for g in groups] == [(_WEIGHTS, None)]
+
+
 def load_quantized(folder: str | Path) -> PreTrainedModel:
     """Load what `save_quantized` wrote, on the CPU, with its weights still in int8."""
     config = AutoConfig.from_pretrained(folder)
-    groups = getattr(config, "quantization_config", {}).get("config_groups", {}).values()
-    if [(g.get("weights"), g.get("input_activations")) for g in groups] != [(_WEIGHTS, None)]:
+    if not is_own_format(config):
         raise InputError(f"{folder} is not an INT8-weight checkpoint that Paceline wrote.")
     del config.quantization_config
     with no_init_weights():  # The float weights are never written to, so they take no memory.

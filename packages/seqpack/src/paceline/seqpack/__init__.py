@@ -9,7 +9,14 @@ from paceline.seqpack.data.prompts import Prompt, read_prompts, stream_prompts
 from paceline.seqpack.data.sources import Data, find_files
 from paceline.seqpack.data.tokenizing import TrainOn
 from paceline.seqpack.errors import InputError
-from paceline.seqpack.losses import Head, linear_cross_entropy, linear_kl, linear_log_probs
+from paceline.seqpack.losses import (
+    LOG_FLOOR,
+    Head,
+    linear_cross_entropy,
+    linear_divergence,
+    linear_kl,
+    linear_log_probs,
+)
 from paceline.seqpack.model_flags import ModelFlag, is_gemma_model
 from paceline.seqpack.models import final_states, packing_obstacle
 from paceline.seqpack.nemo import (
@@ -25,6 +32,7 @@ from paceline.seqpack.sft import check_packed_logits, sft_objective
 from paceline.seqpack.thd import ThdBatch, thd_length_multiple, to_thd
 
 __all__ = [
+    "LOG_FLOOR",
     "Data",
     "Example",
     "Examples",
@@ -50,6 +58,7 @@ __all__ = [
     "group_and_cat_tensors",
     "is_gemma_model",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_kl",
     "linear_log_probs",
     "load_examples",

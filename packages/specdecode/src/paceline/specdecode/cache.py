@@ -10,11 +10,14 @@ from transformers import PreTrainedConfig
 from paceline.specdecode.kernels.tile import COLUMNS
 
 
-def cache_shape(config: PreTrainedConfig, slots: int, length: int) -> tuple[int, ...]:
-    """`[layers, 2, slots, kv heads, length, head size]`, with the length in whole tiles."""
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    tiles = -(-length // COLUMNS)
-    return config.num_hidden_layers, 2, slots, config.num_key_value_heads, tiles * COLUMNS, size
+def cache_shapes(config: PreTrainedConfig, slots: int, length: int) -> list[tuple[int, ...]]:
+    """Each layer's `[2, slots, kv heads, length, head size]`, with the length in whole tiles."""
+    shapes: list[tuple[int, ...]] = []
+    for index in range(config.num_hidden_layers):
+        layer = config.per_layer_config[index]
+        size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+        shapes.append((2, slots, layer.num_key_value_heads, -(-length // COLUMNS) * COLUMNS, size))
+    return shapes
 
 
 @dataclass(frozen=True)
@@ -40,5 +43,5 @@ def example_inputs(
     """To compile with: positions, then a layer's cache and places with their varying dims."""
     # The varying sizes all differ, or the compiler would tie them together.
     span = Span.at([(0, 0), (1, 0), (2, 0)], length=2, device=device)
-    cache = torch.zeros(cache_shape(config, slots=5, length=1)[1:], device=device, dtype=dtype)
+    cache = torch.zeros(cache_shapes(config, slots=5, length=1)[0], device=device, dtype=dtype)
     return span.positions, [(cache, [1, 3]), (span.places, [0])]

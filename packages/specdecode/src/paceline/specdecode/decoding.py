@@ -2,13 +2,16 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-from paceline.specdecode.cache import Span, cache_shape
+from paceline.specdecode.cache import Span, cache_shapes
 from paceline.specdecode.completion import Completion, Decoding
-from paceline.specdecode.proposer import Eagle3Proposer
+from paceline.specdecode.proposer import Proposer
 from paceline.specdecode.target import Pass, Target
 
 _PREFILL_TOKENS = 512  # bounds the activations of a long prompt
@@ -32,7 +35,7 @@ class Batch:
     def __init__(
         self,
         target: Target,
-        proposer: Eagle3Proposer | None,
+        proposer: Proposer | None,
         decoding: Decoding,
         stop_tokens: Collection[int],
         slots: int,
@@ -44,11 +47,14 @@ class Batch:
         self.running: dict[int, _Running] = {}
         self.taps = proposer.config.taps if proposer else decoding.keep_states or ()
         length += 2 * decoding.speculative_tokens  # Verifying and then drafting each run ahead.
-        self.caches = [
-            torch.zeros(cache_shape(config, slots, length), device=self.device, dtype=target.dtype)
-            for config in (target.config, *([proposer.config.layer] if proposer else []))
-        ]
-        self.layer_caches = self.caches[0].unbind()
+
+        def caches(config: PreTrainedConfig) -> list[Tensor]:
+            shapes = cache_shapes(config, slots, length)
+            return [torch.zeros(shape, device=self.device, dtype=target.dtype) for shape in shapes]
+
+        self.layer_caches = caches(target.config)
+        self.draft_caches = caches(proposer.config.layer) if proposer else []
+        self.last_in_slot: dict[int, Completion] = {}  # whose prompt is still in the caches
         self.generator = torch.Generator(self.device)
         if decoding.seed is None:
             self.generator.seed()
@@ -61,7 +67,7 @@ class Batch:
         slot = self.free.pop()
         self.running[slot] = _Running(completion, limit)
         prompt = torch.tensor([completion.prompt_ids], device=self.device)
-        for start in range(0, prompt.shape[1], _PREFILL_TOKENS):
+        for start in range(self._reuse(slot, completion), prompt.shape[1], _PREFILL_TOKENS):
             tokens = prompt[:, start : start + _PREFILL_TOKENS]
             following = prompt[:, start + 1 : start + 1 + _PREFILL_TOKENS]
             span = Span.at([(slot, start)], tokens.shape[1], self.device)
@@ -72,6 +78,20 @@ class Batch:
         first = self._choose(result.final[:, -1:])
         self._commit(slot, first[0].tolist())
         self._propose([slot], result, torch.cat([following, first], 1), span, [span.length - 1])
+        if not completion.done:  # Otherwise the draft has not read the prompt.
+            self.last_in_slot[slot] = completion
+
+    def _reuse(self, slot: int, completion: Completion) -> int:
+        """Keep the start that a prompt shares with the slot's last one, and return its length."""
+        if (earlier := self.last_in_slot.pop(slot, None)) is None:
+            return 0
+        same = map(eq, earlier.prompt_ids, completion.prompt_ids)
+        # Less one, since a draft's row depends on the token after it.
+        count = max(sum(takewhile(bool, same)) - 1, 0)
+        if self.decoding.keep_states is not None:
+            completion.taps.append(torch.cat(earlier.taps)[:count].clone())
+            completion.final.append(torch.cat(earlier.final)[:count].clone())
+        return count
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
@@ -99,7 +119,7 @@ class Batch:
         return [r.completion for r in running.values()]
 
     def _choose(self, final: Tensor) -> Tensor:
-        logits = self.target.head(final).float()
+        logits = self.target.logits(final)
         if temperature := self.decoding.temperature:  # The Gumbel-max trick.
             noise = torch.empty_like(logits).exponential_(generator=self.generator).log_()
             logits = logits - temperature * noise
@@ -129,8 +149,8 @@ class Batch:
         if self.proposer is None or self.running.keys().isdisjoint(slots):
             return
         rows, count = torch.tensor(last, device=self.device), self.decoding.speculative_tokens
-        cache = self.caches[1][0]
-        guesses = self.proposer.propose(result.taps, next_tokens, span, cache, rows, count)
+        caches = self.draft_caches
+        guesses = self.proposer.propose(result.taps, next_tokens, span, caches, rows, count)
         for slot, tokens in zip(slots, guesses.tolist(), strict=True):
             if slot in self.running:
                 self.running[slot].guesses = tokens

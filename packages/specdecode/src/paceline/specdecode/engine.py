@@ -6,13 +6,13 @@ from math import prod
 import torch
 from transformers import PreTrainedModel
 
-from paceline.draft import Eagle3
+from paceline.draft import Draft
 from paceline.seqpack import InputError
-from paceline.specdecode.cache import cache_shape
+from paceline.specdecode.cache import cache_shapes
 from paceline.specdecode.completion import Completion, Decoding
 from paceline.specdecode.decoding import Batch
 from paceline.specdecode.kernels.threads import match_torch_threads
-from paceline.specdecode.proposer import Eagle3Proposer
+from paceline.specdecode.proposer import proposer_for
 from paceline.specdecode.target import Target
 
 
@@ -31,7 +31,7 @@ class EmbeddedEngine:
     def __init__(
         self,
         model: PreTrainedModel,
-        draft: Eagle3 | None = None,
+        draft: Draft | None = None,
         *,
         device: torch.device | str = "cpu",
         stop_tokens: Collection[int] | None = None,
@@ -42,15 +42,18 @@ class EmbeddedEngine:
             ends = model.generation_config.eos_token_id
             stop_tokens = [ends] if isinstance(ends, int) else ends or []
         self.stop_tokens = frozenset(stop_tokens)
-        self.context_length: int = model.config.max_position_embeddings
+        self.context_length: int = model.config.get_text_config().max_position_embeddings
+        if draft is not None:
+            draft.config.check_fits(model.config)
         self.target = Target(model, device, compute_dtype(device), compiled)
-        self.proposer = Eagle3Proposer(draft, self.target, compiled) if draft else None
+        self.proposer = proposer_for(draft, self.target, compiled) if draft else None
         if device.type == "cpu":
             match_torch_threads()
 
     def cache_bytes(self, length: int) -> int:
         """The cache that one sequence of `length` tokens needs."""
-        return prod(cache_shape(self.target.config, 1, length)) * self.target.dtype.itemsize
+        shapes = cache_shapes(self.target.config, 1, length)
+        return sum(map(prod, shapes)) * self.target.dtype.itemsize
 
     def generate(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> list[Completion]:
         """Answer each prompt, in the order given."""

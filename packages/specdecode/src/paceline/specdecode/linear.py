@@ -16,7 +16,7 @@ from paceline.specdecode.kernels.cpu_matmul import to_panels
 Module = TypeVar("Module", bound=nn.Module)
 
 # Layers that read the same input, in the order of their calls. Each group becomes one product.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class KernelLinear(nn.Module):
@@ -67,13 +67,15 @@ class _FusedPart(nn.Module):
         return (self.held.pop() if self.last else self.held[0])[..., self.start : self.stop]
 
 
-def with_kernels(model: Module, device: torch.device, dtype: torch.dtype) -> Module:
+def with_kernels(
+    model: Module, device: torch.device, dtype: torch.dtype, fused: Sequence[Sequence[str]] = FUSED
+) -> Module:
     """A copy of `model` on `device` that computes in `dtype`. The original is left as it is."""
     tensors = [*model.parameters(), *model.buffers()]
     model = copy.deepcopy(model, memo={id(tensor): tensor for tensor in tensors})
     for parent in list(model.modules()):
         linear = {n: m for n, m in parent.named_children() if isinstance(m, nn.Linear | Int8Linear)}
-        for names in _FUSED:
+        for names in fused:
             if all(name in linear for name in names):
                 layers = [linear.pop(name) for name in names]
                 product = KernelLinear(layers, device, dtype)

@@ -14,17 +14,22 @@ from paceline.specdecode.compilation import Compilable
 from paceline.specdecode.kernels import ops
 from paceline.specdecode.linear import with_kernels
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+_COMPILED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# Their layers route to experts, or hand keys on to later ones, so they run as they are.
+_MODEL_TYPES = (*_COMPILED_TYPES, "qwen3_moe", "gemma4", "gemma4_text")
 
 
 def check_supported(config: PreTrainedConfig) -> None:
     """Refuse a model family that the engine has not been checked against."""
-    if config.model_type not in MODEL_TYPES:
+    if config.model_type not in _MODEL_TYPES:
         raise InputError(
             f"{config.name_or_path} is a {config.model_type} model. "
-            f"Paceline runs these model types: {', '.join(MODEL_TYPES)}."
+            f"Paceline runs these model types: {', '.join(_MODEL_TYPES)}."
         )
-    if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+    if (rope := config.get_text_config().rope_parameters.get("rope_type")) in (
+        "dynamic",
+        "longrope",
+    ):
         raise InputError(
             f"{config.name_or_path} has {rope} rotary scaling, which changes with a pass's length, "
             "so a draft would change its output. Use a model with fixed scaling, such as yarn."
@@ -70,14 +75,15 @@ class _Layer(nn.Module):
 
     def __init__(self, layer: nn.Module, index: int) -> None:
         super().__init__()
-        self.run, self.index = Compilable(_TensorsOnly(layer)), index
+        self.layer, self.run, self.index = layer, Compilable(_TensorsOnly(layer)), index
 
-    def forward(
-        self, hidden: Tensor, position_embeddings: Sequence[Tensor], state: _PassState, **_: Any
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, *others: Any, state: _PassState, **options: Any) -> Tensor:
         if self.index in state.layer_inputs:
             state.layer_inputs[self.index] = hidden
-        return self.run(hidden, *position_embeddings, state.caches[self.index], state.places)[0]
+        cache, places = state.caches[self.index], state.places
+        if self.run.compiled:
+            return self.run(hidden, *options["position_embeddings"], cache, places)[0]
+        return self.layer(hidden, *others, **options, cache=cache, places=places)
 
 
 class Target:
@@ -87,20 +93,25 @@ class Target:
         self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, compiled: bool
     ) -> None:
         check_supported(model.config)
-        model = with_kernels(model, device, dtype)
-        model.config._attn_implementation = "paceline"
-        self.config, self.device, self.dtype = model.config, device, dtype
-        self.body: Any = model.base_model
-        self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
-        self.layers = [
-            _Layer(m, i) for i, m in enumerate(self.body.get_submodule("layers").children())
-        ]
+        parts = nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+        parts = with_kernels(parts, device, dtype)
+        self.body: Any = parts[0]
+        self.body.config._attn_implementation = "paceline"
+        self.config, self.device, self.dtype = self.body.config, device, dtype
+        self.head, self.embedding = parts[1], self.body.embed_tokens.weight
+        for module in self.body.modules():
+            if isinstance(module, nn.Embedding):  # It keeps its stored dtype.
+                module.register_forward_hook(lambda _, tokens, rows: rows.to(dtype))
+        self.layers = [_Layer(layer, index) for index, layer in enumerate(self.body.layers)]
         self.body.layers = nn.ModuleList(self.layers)
-        if compiled:
+        if compiled and self.config.model_type in _COMPILED_TYPES:
             self._compile()
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding(tokens).to(self.dtype)
+    def logits(self, final: Tensor) -> Tensor:
+        logits = self.head(final).float()
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            return logits.div_(cap).tanh_().mul_(cap)
+        return logits
 
     def __call__(
         self, tokens: Tensor, span: Span, caches: Sequence[Tensor], taps: Sequence[int]
@@ -108,7 +119,7 @@ class Target:
         """Run `tokens[sequences, length]`, and add their keys and values to each layer's cache."""
         state = _PassState(caches, span.places, dict.fromkeys(taps))
         final = self.body(
-            inputs_embeds=self.embed(tokens.reshape(1, -1)),
+            input_ids=tokens.reshape(1, -1),
             position_ids=span.positions[None],
             use_cache=False,
             state=state,
@@ -120,7 +131,7 @@ class Target:
     def _compile(self) -> None:
         """Compile one layer of each kind, for all the layers of that kind."""
         positions, cached = example_inputs(self.config, self.device, self.dtype)
-        hidden = self.embed(torch.zeros_like(positions)[None])
+        hidden = self.body.embed_tokens(torch.zeros_like(positions)[None])
         rows = [(x, [1]) for x in (hidden, *self.body.rotary_emb(hidden, positions[None]))]
         kinds = getattr(self.config, "layer_types", None) or [""] * len(self.layers)
         first_of_kind: dict[tuple[Any, ...], Compilable] = {}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paceline.seqpack.data.rows import Conversation, Document, Sample, read_samples
 from paceline.seqpack.data.sources import Data, find_files
@@ -29,9 +29,14 @@ class Prompt(Conversation):
         """The last message."""
         return str(self.messages[-1]["content"])
 
-    def encode(self, tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-        """The tokens of the model's own chat template, up to where the answer starts."""
-        template = ChatTemplate(tokenizer)
+    def encode(
+        self, tokenizer: "PreTrainedTokenizerBase", arguments: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The tokens of the model's own chat template, up to where the answer starts.
+
+        `arguments` go to the template, unless the prompt has its own.
+        """
+        template = ChatTemplate(tokenizer, arguments)
         text = template.render(template.adapt(self, Counter()), prompting=True)
         check_unicode(text, self.origin)
         return list(tokenizer.encode(text, add_special_tokens=False))

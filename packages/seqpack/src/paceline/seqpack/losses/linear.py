@@ -4,6 +4,7 @@ Each takes a `Head`, or its weight alone. The summed losses work out their gradi
 chunk's logits are at hand, so no product is made twice.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from paceline.seqpack.losses.chunks import Gradients, chunk_size, computing, logit_chunks
 from paceline.seqpack.losses.head import Head
 
-_FLOOR = -50  # Keeps out subnormal probabilities, which make a CPU's products many times slower.
+LOG_FLOOR = -50  # Keeps out subnormal probabilities, which slow a CPU's products many times.
 
 
 def linear_cross_entropy(
@@ -58,11 +59,40 @@ def linear_kl(
     `teacher_hidden[rows, width]`. `row_weights[..., rows]` multiplies each term. The teacher gets
     no gradient. Also returns, as `[..., rows]`, whether both sides have the same top token.
     """
+
+    def kl(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        agrees = log_q.max(-1).indices == log_p.max(-1).indices
+        p = log_p.clamp(min=LOG_FLOOR).exp_()
+        terms = (log_p - log_q).mul_(p).sum(-1)
+        return terms, log_q.clamp_(min=LOG_FLOOR).exp_().sub_(p), agrees
+
+    loss, agrees = linear_divergence(
+        kl, hidden, head, teacher_hidden, teacher_head, row_weights, teacher_temperature, chunk_rows
+    )
+    return loss, agrees.bool()
+
+
+def linear_divergence(
+    divergence: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]],
+    hidden: Tensor,
+    head: Head | Tensor,
+    teacher_hidden: Tensor,
+    teacher_head: Head | Tensor,
+    row_weights: Tensor | None = None,
+    teacher_temperature: float = 1.0,
+    chunk_rows: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`linear_kl` for a loss of your own.
+
+    `divergence` gets a chunk's log-probabilities, the teacher's and then the students', and may
+    overwrite them. It returns each row's loss, that loss's gradient by the student's logits, and
+    one more figure for each row, which is returned beside the sum.
+    """
     gradients, teacher = Gradients(hidden, _as_head(head)), computing(_as_head(teacher_head))
     weights = hidden.new_ones(hidden.shape[:-1]) if row_weights is None else row_weights
     size = chunk_rows or chunk_size(hidden, gradients.head)
     loss = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
-    agrees = hidden.new_empty(hidden.shape[:-1], dtype=torch.bool)
+    figures = loss.new_empty(hidden.shape[:-1])
     with torch.no_grad():
         for (rows, logits), (_, teacher_logits) in zip(
             logit_chunks(hidden, gradients.head, size),
@@ -71,14 +101,11 @@ def linear_kl(
         ):
             slope = gradients.slope(logits)
             log_p = _log_softmax_(teacher_logits.div_(teacher_temperature))
-            log_q = _log_softmax_(logits)
-            agrees[..., rows] = log_q.max(-1).indices == log_p.max(-1).indices
-            p = log_p.clamp(min=_FLOOR).exp_()
-            loss += ((log_p - log_q).mul_(p).sum(-1) * weights[..., rows]).sum()
+            terms, by_logit, figures[..., rows] = divergence(log_p, _log_softmax_(logits))
+            loss += (terms * weights[..., rows]).sum()
             if gradients.wanted:
-                by_logit = log_q.clamp_(min=_FLOOR).exp_().sub_(p)
                 gradients.add(rows, by_logit, weights[..., rows], slope)
-    return gradients.attach(loss), agrees
+    return gradients.attach(loss), figures
 
 
 def _as_head(head: Head | Tensor) -> Head:
@@ -106,7 +133,7 @@ def _token_log_probs(
         picked = _log_softmax_(logits).gather(1, chosen)
         result[rows] = picked[:, 0]
         if gradients.wanted:
-            by_logit = logits.clamp_(min=_FLOOR).exp_().scatter_(1, chosen, picked.expm1())
+            by_logit = logits.clamp_(min=LOG_FLOOR).exp_().scatter_(1, chosen, picked.expm1())
             gradients.add(rows, by_logit, -upstream[rows], slope)
     return result
 

@@ -42,10 +42,13 @@ def _softmax(scores: Any, scale: float, bits: Any) -> None:
 
 
 @njit(cache=True, nogil=True)
-def _attend(q: Any, keys: Any, values: Any, start: int, scale: float, window: int) -> Any:
-    """Attend from `q[token, head, dim]`, whose first token is at `start`, to one key-value head."""
-    tokens, heads, dim = q.shape
-    rows, end = tokens * heads, start + tokens
+def _attend(q: Any, keys: Any, values: Any, start: int, scale: float, reach: Any) -> Any:
+    """Attend from `q[token, head, dim]`, whose first token is at `start`, to one key-value head.
+
+    `reach` is the window, and the end of the later positions that a query may see, or else 0.
+    """
+    (tokens, heads, dim), (window, open_until) = q.shape, reach
+    rows, end = tokens * heads, max(start + tokens, open_until)
     low = max(start + 1 - window, 0) // COLUMNS * COLUMNS
     width = -(-(end - low) // COLUMNS) * COLUMNS
     scores = np.empty((rows, width), np.float32)
@@ -54,8 +57,8 @@ def _attend(q: Any, keys: Any, values: Any, start: int, scale: float, window: in
         multiply((q, int64(0), dim), panels, (scores, at, width), rows, dim)
     bits = np.empty(width, np.int32)
     for row in range(rows):
-        stop = start + row // heads + 1
-        first = max(stop - window, 0)
+        after = start + row // heads + 1
+        first, stop = max(after - window, 0), max(after, min(open_until, after + window - 1))
         _softmax(scores[row, first - low : stop - low], scale, bits)
         scores[row, : first - low] = 0
         scores[row, stop - low :] = 0
@@ -82,7 +85,7 @@ def _store(k: Any, v: Any, cache: Any, places: Any) -> None:
 
 
 @njit(cache=True, nogil=True)
-def _work(item: int, q: Any, cache: Any, places: Any, out: Any, scale: float, window: int) -> None:
+def _work(item: int, q: Any, cache: Any, places: Any, out: Any, scale: float, sight: Any) -> None:
     """Do one unit of work: up to 8 tokens of one sequence, for one key-value head."""
     length, kv_heads, dim = len(q) // len(places), cache.shape[2], q.shape[2]
     chunks, group = -(-length // _TOKENS), q.shape[1] // kv_heads
@@ -95,7 +98,9 @@ def _work(item: int, q: Any, cache: Any, places: Any, out: Any, scale: float, wi
             for d in range(dim):
                 queries[t, g, d] = q[first + t, head * group + g, d]
     keys, values = cache[0, slot, head], cache[1, slot, head]
-    result = _attend(queries, keys, values, start + offset, scale, window)
+    window, causal = sight
+    reach = (window, 0 if causal else start + length)
+    result = _attend(queries, keys, values, start + offset, scale, reach)
     for t in range(len(queries)):
         for g in range(group):
             for d in range(dim):
@@ -103,16 +108,20 @@ def _work(item: int, q: Any, cache: Any, places: Any, out: Any, scale: float, wi
 
 
 @njit(cache=True, nogil=True, parallel=True)
-def _attention(q: Any, cache: Any, places: Any, out: Any, scale: float, window: int) -> None:
+def _attention(q: Any, cache: Any, places: Any, out: Any, scale: float, sight: Any) -> None:
     for item in prange(len(places) * cache.shape[2] * -(-(len(q) // len(places)) // _TOKENS)):
-        _work(int64(item), q, cache, places, out, scale, window)
+        _work(int64(item), q, cache, places, out, scale, sight)
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, places: Tensor, scale: float, window: int
+def store(k: Tensor, v: Tensor, cache: Tensor, places: Tensor) -> None:
+    """See `ops.store`. The head size and the cache's length must be multiples of 32."""
+    _store(k.contiguous().numpy(), v.contiguous().numpy(), cache.numpy(), places.numpy())
+
+
+def attend(
+    q: Tensor, cache: Tensor, places: Tensor, scale: float, window: int, causal: bool
 ) -> Tensor:
-    """See `ops.attention`. The head size and the cache's length must be multiples of 32."""
-    out, stored, rows = q.new_empty(q.shape), cache.numpy(), places.numpy()
-    _store(k.contiguous().numpy(), v.contiguous().numpy(), stored, rows)
-    _attention(q.contiguous().numpy(), stored, rows, out.numpy(), scale, window)
+    """See `ops.attention`."""
+    out, sight = q.new_empty(q.shape), (window, int(causal))
+    _attention(q.contiguous().numpy(), cache.numpy(), places.numpy(), out.numpy(), scale, sight)
     return out

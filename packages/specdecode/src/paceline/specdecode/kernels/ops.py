@@ -1,5 +1,7 @@
 """The kernels as torch operators, which a compiled layer calls and does not look into."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ _library.define("panel_matmul(Tensor x, Tensor panels) -> Tensor")
 _library.define("int8_matmul(Tensor x, Tensor weight, Tensor scale) -> Tensor")
 _library.define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor places,"
-    " float scale, int window) -> Tensor"
+    " float scale, int window, bool causal) -> Tensor"
 )
 
 
@@ -22,12 +24,17 @@ def _int8_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     return triton_matmul.matmul(x, weight, scale)
 
 
+def _attention_kernel(k: Tensor) -> ModuleType:
+    tiled = k.is_cpu and k.dtype == torch.float32 and k.shape[-1] % COLUMNS == 0
+    return cpu_attention if tiled else portable_attention
+
+
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, places: Tensor, scale: float, window: int
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, places: Tensor, *sight: float
 ) -> Tensor:
-    tiled = q.is_cpu and q.dtype == torch.float32 and q.shape[-1] % COLUMNS == 0
-    kernel = cpu_attention if tiled else portable_attention
-    return kernel.attention(q, k, v, cache, places, scale, window)
+    kernel = _attention_kernel(k)
+    kernel.store(k, v, cache, places)
+    return kernel.attend(q, cache, places, *sight)
 
 
 _library.impl("panel_matmul", cpu_matmul.matmul, "CPU")
@@ -45,13 +52,28 @@ panel_matmul = torch.ops.paceline.panel_matmul.default
 int8_matmul = torch.ops.paceline.int8_matmul.default
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, places: Tensor, scale: float, window: int | None
-) -> Tensor:
-    """Store `k` and `v`, then attend causally over the last `window` positions, or over all.
+def store(k: Tensor, v: Tensor, cache: Tensor, places: Tensor) -> None:
+    """Write `k` and `v`, each `[tokens, heads, size]`: equally many from each sequence in turn.
 
-    `q`, `k` and `v` are `[tokens, heads, size]`: equally many tokens from each sequence in turn.
     `places[sequence]` is its slot in the cache and the position of its first token here.
     `cache` is `[2, slots, kv heads, length, size]`, and starts as zeros.
     """
-    return torch.ops.paceline.attention.default(q, k, v, cache, places, scale, window or 2**31)
+    _attention_kernel(k).store(k, v, cache, places)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Tensor,
+    places: Tensor,
+    scale: float,
+    window: int | None,
+    causal: bool = True,
+) -> Tensor:
+    """`store`, then attend to the positions that are less than `window` away, or to all.
+
+    Unless `causal`, a query also sees the later tokens of its sequence in this call.
+    """
+    op = torch.ops.paceline.attention.default
+    return op(q, k, v, cache, places, scale, window or 2**31, causal)

@@ -1,26 +1,21 @@
-"""`paceline train`."""
+"""`paceline train` for an `sft` recipe."""
 
 import gc
 import logging
-import os
-import time
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from paceline import train as loop
 from paceline.pipelines.feeding import Feed
 from paceline.pipelines.machine import available_device
-from paceline.pipelines.progress import Progress, silent
-from paceline.pipelines.recipe import SftRecipe, read_recipe
+from paceline.pipelines.progress import Progress
+from paceline.pipelines.recipe import SftRecipe
 from paceline.pipelines.run_folder import RunFolder
 from paceline.pipelines.source import Source
 from paceline.pipelines.trainee import Trainee
-from paceline.seqpack import InputError, sft_objective
+from paceline.seqpack import sft_objective
 
 # A run goes on under new values of these. Any other change makes it another run.
 _ADJUSTABLE = {"steps", "epochs", "eval_every", "save_every", "activation_checkpointing"}
@@ -38,43 +33,11 @@ class Trained:
     eval_examples: int
 
 
-def train(
-    recipe: str | Path | SftRecipe,
-    out: str | Path,
-    overrides: Sequence[str] = (),
-    *,
-    overwrite: bool = False,
-    progress: Progress = silent,
+def run_sft(
+    recipe: SftRecipe, source: Source, folder: RunFolder, overwrite: bool, progress: Progress
 ) -> Trained:
-    """Run a recipe, or go on with it from the checkpoint in `out`. `overrides` apply to a file."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError("`paceline train` runs in one process. Start it without torchrun.")
-    if not isinstance(recipe, SftRecipe):
-        recipe = read_recipe(recipe, overrides)
-    elif overrides:
-        raise InputError("Overrides apply to a recipe's file. Set them on the SftRecipe instead.")
-    folder = RunFolder(Path(out).expanduser().resolve())
-    source = Source.open(recipe.model)
-    folder.check([source.name])
-    for name in [*recipe.data, *(recipe.eval_data or ())]:
-        if folder.path.is_relative_to(os.path.realpath(os.path.expanduser(name))):  # noqa: PTH111
-            raise InputError(f"The run's own files would count as data. Put --out outside {name}.")
     feed = Feed.load(recipe, source, progress)
     folder.check([*feed.train.files, *feed.held_out.files])
-    try:
-        return _run(source, feed, folder, overwrite, progress)
-    except FloatingPointError as error:
-        raise InputError(f"{error} Lower learning_rate, and start again.") from error
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            "The GPU ran out of memory. Set activation_checkpointing=true, lower the capacity, "
-            "or train with lora.rank=16."
-        ) from error
-
-
-def _run(
-    source: Source, feed: Feed, folder: RunFolder, overwrite: bool, progress: Progress
-) -> Trained:
     progress("Loading the model")
     trainee = Trainee.load(source, feed.recipe, available_device())
     identity = feed.recipe.model_dump(mode="json", exclude=_ADJUSTABLE)
@@ -112,11 +75,8 @@ def _reloaded_loss(folder: Path, feed: Feed) -> float | None:
 def _fit(trainee: Trainee, feed: Feed, folder: RunFolder, progress: Progress) -> tuple[int, Any]:
     """Returns the step that the run went on from, and its last line of metrics."""
     recipe, model, total = feed.recipe, trainee.model, feed.total_steps
-    optimizer, done = trainee.optimizer(recipe), 0
-    if folder.checkpoint.exists():
-        done = loop.load_checkpoint(folder.checkpoint, model, optimizer)
-    if done > total:
-        raise InputError(f"{folder.path} is at step {done}, past {total}. Use another --out.")
+    optimizer = trainee.optimizer(recipe)
+    done = folder.resume(model, optimizer, total)
 
     def evaluation(name: str) -> dict[str, float]:
         batches = feed.evaluation(model.device)
@@ -131,15 +91,8 @@ def _fit(trainee: Trainee, feed: Feed, folder: RunFolder, progress: Progress) ->
     progress("Training", 0)
     with closing(loop.MetricsLog(folder.path, done)) as log:
         figures = {} if done else evaluation("initial_eval_loss")
-        started = time.perf_counter()
         for step in steps if done < total else ():
-            figures |= {
-                "loss": step.loss,
-                "learning_rate": step.learning_rate,
-                "grad_norm": step.grad_norm,
-                "tokens": step.tokens,
-                "tokens_per_second": step.tokens / (time.perf_counter() - started),
-            }
+            figures |= step.figures
             if step.step == total or not step.step % recipe.eval_every:
                 figures |= evaluation("eval_loss")
             log.write(step.step, figures)
@@ -147,5 +100,5 @@ def _fit(trainee: Trainee, feed: Feed, folder: RunFolder, progress: Progress) ->
                 loop.save_checkpoint(folder.checkpoint, model, optimizer, step.step)
             note = f"step {step.step:,} of {total:,}, loss {step.loss:.3f}"
             progress("Training", (step.step - done) / (total - done), note)
-            figures, started = {}, time.perf_counter()
+            figures = {}
     return done, log.last

@@ -1,0 +1,37 @@
+"""Computing the target's states for a batch that came without them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from paceline.seqpack import PackedBatch, final_states
+
+
+@torch.no_grad()
+def with_states(target: PreTrainedModel, batch: PackedBatch, taps: Sequence[int]) -> PackedBatch:
+    """`batch` with the features that a draft trains on, from one packed pass of `target`."""
+    with _layer_inputs(target, taps) as inputs:
+        final = final_states(target, replace(batch, prefixes=None))
+    tapped = torch.stack([torch.cat(pieces) for pieces in inputs], 1)
+    return replace(batch, features={"taps": tapped, "final": final})
+
+
+@contextmanager
+def _layer_inputs(target: PreTrainedModel, taps: Sequence[int]) -> Iterator[list[list[Tensor]]]:
+    """`output_hidden_states` would hold every layer's."""
+
+    def keep(pieces: list[Tensor], layer: Any, arguments: tuple[Tensor, ...]) -> None:
+        pieces.append(arguments[0][0])
+
+    inputs: list[list[Tensor]] = [[] for _ in taps]
+    with ExitStack() as hooks:
+        for tap, pieces in zip(taps, inputs, strict=True):
+            layer = target.get_decoder().get_submodule(f"layers.{tap}")
+            hooks.enter_context(layer.register_forward_pre_hook(partial(keep, pieces)))
+        yield inputs

@@ -1,0 +1,163 @@
+"""`paceline train` for a `draft` recipe."""
+
+import gc
+import hashlib
+import json
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from paceline import train as loop
+from paceline.draft import load_draft, save_draft
+from paceline.pipelines.answering import Answering, answer
+from paceline.pipelines.answers import Answers
+from paceline.pipelines.feeding import Feed
+from paceline.pipelines.machine import default_device, has_compiler
+from paceline.pipelines.progress import Progress
+from paceline.pipelines.prompts import load_prompts
+from paceline.pipelines.recipe import DraftRecipe, SftRecipe
+from paceline.pipelines.run_folder import RunFolder, fingerprint
+from paceline.pipelines.source import Source
+from paceline.pipelines.student import Design, Student
+from paceline.seqpack import find_files
+
+_ADJUSTABLE = {"steps", "epochs", "eval_every"}
+_ANSWERS = "answers.safetensors"
+_EPOCHS = 2
+
+
+@dataclass(frozen=True)
+class TrainedDraft:
+    draft: str  # the folder of the best checkpoint
+    target: str
+    steps: int
+    resumed_from: int
+    acceptance_length: float  # of the export, reloaded, on the held-out answers
+    guesses: int
+    examples: int
+    eval_examples: int
+    too_little_data: str | None
+
+
+def run_draft(
+    recipe: DraftRecipe, source: Source, folder: RunFolder, overwrite: bool, progress: Progress
+) -> TrainedDraft:
+    source = replace(source.for_engine(), template_arguments=recipe.template_arguments)
+    design, device = Design.of(recipe, source.config), default_device()
+    folder.check([*find_files(recipe.data), *([design.start] if design.start else [])])
+    given, prompts, digest = _read(recipe, source, progress)
+    progress("Loading the target")
+    source.download()
+    target = source.load_served()
+    identity = recipe.model_dump(mode="json", exclude=_ADJUSTABLE)
+    identity |= {"model": fingerprint(target.state_dict().values()), "data": digest}
+    if design.start:
+        identity["start"] = fingerprint(load_draft(design.start, target).parameters())
+
+    with folder.claimed(identity, overwrite):
+        verifier = str(folder.path / "target") if source.base else source.name
+        if not folder.checkpoint.exists():
+            with folder.publishing() as staging:
+                if source.base:
+                    source.save(target, staging / "target")
+                if not given:
+                    _answer(source, target, prompts, design, progress).save(staging / _ANSWERS)
+        gc.collect()
+        answers = given or Answers.load(folder.path / _ANSWERS)
+        answers = replace(answers, prompts_ran_out=bool(given) or len(prompts) < recipe.prompts)
+        progress("Training", 0)
+        student = Student(target, design, answers, prompts, device)
+        notice = student.shortage("Raise prompts")
+
+        def export() -> None:
+            with folder.publishing() as staging:
+                save_draft(
+                    student.draft, staging / "draft", verifier, source.config, student.guesses
+                )
+
+        rows = (recipe.epochs or _EPOCHS) * student.rows_per_pass
+        total = recipe.steps or math.ceil(rows / recipe.rows_per_step)
+        done = _fit(student, recipe, total, folder, export, progress)
+        student.draft = load_draft(folder.path / "draft", target).to(device, torch.float32)
+        return TrainedDraft(
+            draft=str(folder.path / "draft"),
+            target=verifier,
+            steps=total,
+            resumed_from=done,
+            acceptance_length=student.acceptance_length(),
+            guesses=student.guesses,
+            examples=len(answers.train),
+            eval_examples=len(answers.held_out),
+            too_little_data=notice,
+        )
+
+
+def _read(
+    recipe: DraftRecipe, source: Source, progress: Progress
+) -> tuple[Answers | None, list[list[int]], str]:
+    """The data's own answers or its prompts, and a hash of them."""
+    if recipe.answers == "data":
+        shared = recipe.model_dump(include={"model", "data", "columns", "template_arguments"})
+        feed = Feed.load(SftRecipe(**shared, eval_examples=64), source, progress)
+        return Answers(feed.train, feed.held_out), [], feed.train.digest
+    read = load_prompts(recipe.data, source, recipe.prompts, recipe.columns)
+    prompts = read.held_out + read.train
+    return None, prompts, hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
+
+
+def _answer(
+    source: Source,
+    target: PreTrainedModel,
+    prompts: list[list[int]],
+    design: Design,
+    progress: Progress,
+) -> Answers:
+    progress("Starting the engine")
+    recipe: Any = design.settings
+    engine = source.engine(target, None, default_device(), has_compiler())
+    job = Answering(design.taps, recipe.states_gb, rounds=1, max_new_tokens=recipe.max_new_tokens)
+    return answer(engine, prompts, job, progress)
+
+
+def _fit(
+    student: Student,
+    recipe: DraftRecipe,
+    total: int,
+    folder: RunFolder,
+    export: Callable[[], None],
+    progress: Progress,
+) -> int:
+    """Export whenever the held-out acceptance is the best so far. Returns the step resumed from."""
+    done = folder.resume(student.draft, student.optimizer, total)
+    with closing(loop.MetricsLog(folder.path, done)) as log:
+        names = ("initial_acceptance_length", "acceptance_length")
+        seen = [line[name] for line in log.earlier for name in names if name in line]
+        figures: dict[str, float] = {}
+
+        def evaluate(name: str) -> None:
+            seen.append(student.acceptance_length())
+            figures[name] = seen[-1]
+            if seen[-1] == max(seen):
+                export()
+
+        if not done:
+            evaluate(names[0])
+            loop.save_checkpoint(folder.checkpoint, student.draft, student.optimizer, 0)
+        warmup = total // 50 if recipe.warmup_steps is None else recipe.warmup_steps
+        schedule = loop.Schedule(total, warmup_steps=max(warmup, 1))
+        for step in student.steps(schedule, done) if done < total else ():
+            figures |= step.figures | step.metrics
+            if due := step.step == total or not step.step % recipe.eval_every:
+                evaluate(names[1])
+            log.write(step.step, figures)
+            if due:
+                loop.save_checkpoint(folder.checkpoint, student.draft, student.optimizer, step.step)
+            note = f"step {step.step:,} of {total:,}, held-out acceptance {seen[-1]:.2f}"
+            progress("Training", (step.step - done) / (total - done), note)
+            figures.clear()
+    return done

@@ -1,0 +1,85 @@
+"""How `optimize` and `draft` begin: all that can be refused before any weight is read."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from paceline.pipelines.budget import Allotment, Budget, Costs
+from paceline.pipelines.machine import default_device
+from paceline.pipelines.measuring import Trial
+from paceline.pipelines.output import check_output, staged
+from paceline.pipelines.prompts import Prompts, load_prompts
+from paceline.pipelines.recipe import draft_settings
+from paceline.pipelines.source import Source
+from paceline.pipelines.student import Design
+from paceline.report import Training
+from paceline.seqpack import InputError
+from paceline.specdecode import Decoding
+
+_PROMPTS_A_SECOND = {"cpu": 10, "cuda": 40}  # More than can be answered, so more are not tokenized.
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    design: Design
+    out: Path
+    overwrite: bool
+    budget: Budget
+    device: torch.device
+
+    @classmethod
+    def open(
+        cls,
+        model: str | Path,
+        out: str | Path,
+        overwrite: bool,
+        template_arguments: Mapping[str, Any] | None,
+        settings: Mapping[str, Any],
+        budget: float | None,
+        started: float | None,
+    ) -> "Job":
+        out, device, clock = Path(out).resolve(), default_device(), Budget(budget, started)
+        wanted = draft_settings(settings)
+        check_output(out, overwrite)
+        with clock.paused():
+            source = Source.open(model).for_engine()
+            design = Design.of(wanted, source.config)
+        source = replace(source, template_arguments=dict(template_arguments or {}))
+        return cls(source, design, out, overwrite, clock, device)
+
+    def spare_inputs(self) -> None:
+        """For a job that writes a target."""
+        if any(Path(name).is_relative_to(self.out / "target") for name in self.source.inputs):
+            raise InputError(f"The run would replace its own input, {self.out / 'target'}.")
+
+    def plan(
+        self, data: str | Path | None, columns: Mapping[str, str] | None, alone: bool = False
+    ) -> tuple[Prompts | None, Allotment]:
+        """Read the prompts, and share out the time. A draft `alone` has less to measure."""
+        costs = Costs.estimate(self.source, self.device)
+        self.budget.settle(costs, refresh=self.design.start is not None)
+        most = int(self.budget.seconds * _PROMPTS_A_SECOND[self.device.type]) + 100
+        prompts = load_prompts(data, self.source, most, columns) if data is not None else None
+        typical = median(map(len, prompts.held_out)) if prompts else 100
+        return prompts, self.budget.allot(costs, typical, self.source.name, alone)
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        with staged(self.out, self.overwrite) as folder:
+            with self.budget.paused():
+                self.source.download()
+            yield folder
+
+    def trial(self, prompts: Prompts, training: Training, time: Allotment) -> Trial:
+        """EAGLE-3 can guess further than it was trained to. A block has its size."""
+        most = max(training.guesses, 5) if training.method == "eagle3" else training.guesses
+        lengths = sorted({*range(min(most, 5) + 1), most})
+        return Trial(prompts.held_out, Decoding(128), lengths, self.device, time.compiled).within(
+            time
+        )

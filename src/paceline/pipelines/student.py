@@ -1,0 +1,154 @@
+"""The draft under training: how it starts, what it is fed, and how it does on held-out answers."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from paceline import draft as drafts
+from paceline.pipelines.answers import Answers
+from paceline.pipelines.feeding import seeded_steps
+from paceline.pipelines.finding import reading
+from paceline.pipelines.machine import to_device
+from paceline.pipelines.recipe import DraftSettings
+from paceline.seqpack import Example, InputError, PackedBatch, collate, plan
+from paceline.train import Schedule, Step, mixed_precision, train
+
+_VOCABULARY = {"cpu": 4096, "cuda": 32_768}
+_ROW_TOKENS = {"cpu": 512, "cuda": 4096}
+_LAYERS = {"cpu": 1, "cuda": 3}  # of a block method
+_PARAMETERS_A_TOKEN = 100  # With fewer answer tokens than this allows, a new draft is weak.
+_REFRESH_SHARE = 0.2  # of a new draft's learning rate, and of the data that it needs
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Design:
+    """Settings, checked against the target and against the draft to start from."""
+
+    settings: DraftSettings
+    method: drafts.Method
+    taps: tuple[int, ...]
+    start: Path | None
+
+    @classmethod
+    def of(cls, settings: DraftSettings, target: PreTrainedConfig) -> "Design":
+        if settings.start is None:
+            method = settings.method or "eagle3"
+            taps = drafts.default_taps(target.get_text_config().num_hidden_layers, method)
+            return cls(settings, method, taps, None)
+        with reading(settings.start) as name:
+            if not Path(name).exists():
+                name = snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "mask_*"])
+        folder = Path(name, "draft") if Path(name, "draft", "config.json").exists() else Path(name)
+        config = drafts.read_draft_config(folder, target)
+        own = {
+            "method": config.method,
+            "layers": config.layer.num_hidden_layers,
+            "draft_vocab_size": config.draft_vocab_size,
+            "guesses": getattr(config, "guesses", settings.guesses),
+        }
+        for key, value in own.items():
+            if getattr(settings, key) not in (None, value):
+                raise InputError(f"The {key} of {settings.start} is {value}. Leave {key} unset.")
+        return cls(settings, config.method, config.taps, folder)
+
+
+class Student:
+    def __init__(
+        self,
+        target: PreTrainedModel,
+        design: Design,
+        answers: Answers,
+        prompts: Sequence[list[int]],
+        device: torch.device,
+    ) -> None:
+        """`prompts`, answered or not, help to choose the vocabulary, since answers quote them."""
+        self.design, self.answers, self.device = design, answers, device
+        self.settings = settings = design.settings
+        self.capacity = settings.capacity or _ROW_TOKENS[device.type]
+        torch.manual_seed(settings.seed)
+        self.draft = self._start(target, prompts).to(device, torch.float32)
+        self.guesses: int = getattr(self.draft.config, "guesses", settings.guesses or 3)
+        steps = {"steps": self.guesses} if design.method == "eagle3" else {}
+        self.objective = drafts.objective_for(self.draft, target, loss=settings.loss, **steps)
+        self.target = None if answers.all_stored else to_device(target, device)
+        if not design.start:
+            rows = answers.rows(self.capacity, settings.seed)
+            drafts.prime(self.draft, self.objective.embedding, map(self._training_row, rows))
+
+        self.share = _REFRESH_SHARE if design.start else 1.0
+        rate = min(0.6 / self.draft.config.layer.hidden_size, 2e-3) * self.share
+        self.trained = [p for p in self.draft.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.AdamW(
+            self.trained, settings.learning_rate or rate, (0.9, 0.95), weight_decay=0.0, fused=True
+        )
+
+    def _start(self, target: PreTrainedModel, prompts: Sequence[list[int]]) -> drafts.Draft:
+        settings, method, kind = self.settings, self.design.method, self.device.type
+        if self.design.start:
+            return drafts.load_draft(self.design.start, target)
+        texts = chain((x.input_ids for x in self.answers.train), map(torch.tensor, prompts))
+        size = settings.draft_vocab_size or _VOCABULARY[kind]
+        vocabulary = drafts.frequent_tokens(texts, size, target.config.get_text_config().vocab_size)
+        layers = settings.layers or (1 if method == "eagle3" else _LAYERS[kind])
+        return drafts.new_draft(
+            method, target, vocabulary, layers=layers, guesses=settings.guesses or 7
+        )
+
+    @property
+    def rows_per_pass(self) -> int:
+        return sum(1 for _ in self.answers.rows(self.capacity, 0))
+
+    def steps(self, schedule: Schedule, done: int = 0) -> Iterator[Step]:
+        settings = self.settings
+        rows = seeded_steps(
+            lambda seed: self.answers.rows(self.capacity, seed),
+            settings.seed,
+            settings.rows_per_step,
+            done,
+        )
+        steps = (list(map(self._training_row, step)) for step in rows)
+        optimizers = [self.optimizer]
+        return train(
+            self.draft, self.objective, steps, optimizers, schedule, settings.max_grad_norm, done
+        )
+
+    def acceptance_length(self) -> float:
+        """On the held-out answers."""
+        examples = list(self.answers.held_out)
+        lengths = [len(example) for example in examples] or [1]
+        rows = plan(lengths, max(self.capacity, *lengths)).bins() if examples else []
+        batches = (self._batch(examples[item] for item in row) for row in rows)
+        with mixed_precision(self.device):
+            return drafts.acceptance_length(self.draft, self.objective, batches, self.guesses)
+
+    def shortage(self, more_time: str) -> str | None:
+        """Say so if there is too little data. `more_time` is the remedy where prompts were left."""
+        weights = sum(p.numel() for name, p in self.draft.named_parameters() if "layers" in name)
+        wanted = int(round(weights / _PARAMETERS_A_TOKEN * self.share, -3))
+        if self.answers.tokens >= wanted:
+            return None
+        remedy = "Give it more prompts" if self.answers.prompts_ran_out else more_time
+        notice = (
+            f"The draft has too little data: {self.answers.tokens:,} answer tokens, where one of "
+            f"its size needs {wanted:,} or more. {remedy}."
+        )
+        _log.warning(notice)
+        return notice
+
+    def _training_row(self, row: list[int]) -> PackedBatch:
+        return self._batch(self.answers.train[item] for item in row)
+
+    def _batch(self, members: Iterable[Example]) -> PackedBatch:
+        examples = list(members)
+        if all(example.features for example in examples):
+            return collate(examples, self.device)
+        assert self.target is not None
+        batch = collate([Example(x.input_ids, x.loss_mask) for x in examples], self.device)
+        return drafts.with_states(self.target, batch, self.design.taps)

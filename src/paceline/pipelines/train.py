@@ -1,0 +1,55 @@
+"""`paceline train`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paceline.pipelines.draft_run import run_draft
+from paceline.pipelines.progress import Progress, silent
+from paceline.pipelines.recipe import DraftRecipe, SftRecipe, read_recipe
+from paceline.pipelines.run_folder import RunFolder
+from paceline.pipelines.sft_run import run_sft
+from paceline.pipelines.source import Source
+from paceline.seqpack import InputError
+
+_SAVING_MEMORY = {
+    "sft": "Set activation_checkpointing=true, lower the capacity, or train with lora.rank=16.",
+    "draft": "Lower the capacity, or name a quantized model.",
+}
+
+
+def train(
+    recipe: str | Path | SftRecipe | DraftRecipe,
+    out: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Any:
+    """Run a recipe, or go on with it from the checkpoint in `out`. `overrides` apply to a file.
+
+    Returns a `Trained` or a `TrainedDraft`, by the recipe's kind.
+    """
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("`paceline train` runs in one process. Start it without torchrun.")
+    if not isinstance(recipe, SftRecipe | DraftRecipe):
+        recipe = read_recipe(recipe, overrides)
+    elif overrides:
+        raise InputError("Overrides apply to a recipe's file. Set them on the object instead.")
+    folder = RunFolder(Path(out).expanduser().resolve(), recipe.kind)
+    source = Source.open(recipe.model)
+    folder.check(source.inputs)
+    for name in [*recipe.data, *(getattr(recipe, "eval_data", None) or ())]:
+        if folder.path.is_relative_to(os.path.realpath(os.path.expanduser(name))):  # noqa: PTH111
+            raise InputError(f"The run's own files would count as data. Put --out outside {name}.")
+    try:
+        if isinstance(recipe, DraftRecipe):
+            return run_draft(recipe, source, folder, overwrite, progress)
+        return run_sft(recipe, source.unquantized(), folder, overwrite, progress)
+    except FloatingPointError as error:
+        raise InputError(f"{error} Lower learning_rate, and start again.") from error
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"The GPU ran out of memory. {_SAVING_MEMORY[recipe.kind]}") from error
