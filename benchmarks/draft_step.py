@@ -26,12 +26,13 @@ from safetensors.torch import save_file
 from paceline.draft import default_taps, load_draft, save_draft
 from paceline.pipelines.answering import Answering, answer
 from paceline.pipelines.answers import Answers
+from paceline.pipelines.design import Design
 from paceline.pipelines.machine import describe
 from paceline.pipelines.progress import silent
 from paceline.pipelines.prompts import load_prompts
 from paceline.pipelines.recipe import DraftSettings
 from paceline.pipelines.source import Source
-from paceline.pipelines.student import Design, Student
+from paceline.pipelines.student import Student
 from paceline.seqpack import Example
 from paceline.specdecode import compute_dtype
 from paceline.train import Schedule
@@ -71,7 +72,7 @@ def time_paceline(student: Student, steps: int) -> dict[str, float]:
 
 def speculators(student: Student, target: Any, folder: Path, steps: int, *options: str) -> Any:
     """Hand over the draft's shape and the rows of the first `steps` steps."""
-    save_draft(student.draft, folder / "shape", folder / "target", target.config)
+    save_draft(student.draft, folder / "shape", folder / "target", target)
     passes = (student.answers.rows(student.capacity, number) for number in range(steps))
     rows = list(islice((row for one in passes for row in one), steps))
     (folder / "rows.json").write_text(json.dumps(rows))

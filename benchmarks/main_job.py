@@ -21,7 +21,7 @@ def paceline(*arguments: str) -> list[Any]:
 
 
 def run(given: argparse.Namespace) -> bool:
-    started = time.monotonic()
+    started, budget = time.monotonic(), parse_duration(given.budget)
     paceline(
         "optimize", given.model, "--data", given.train, "--out", given.out, "--budget", given.budget
     )
@@ -34,10 +34,10 @@ def run(given: argparse.Namespace) -> bool:
 
     figures: list[tuple[str, float, Any, Any]] = [  # name, measured, least, most
         ("Speedup over transformers", bench["speedup"], 3, None),
-        ("Acceptance length", bench["acceptance_length"], 2, None),
+        ("Acceptance length", bench["acceptance_length"], 3 if budget >= 3600 else 2.5, None),
         ("KL, nats a token", bench["kl"], None, 0.02),
         ("Answers that the draft changed", sum(map(dict.__ne__, drafted, plain)), None, 0),
-        ("Seconds for optimize", seconds, None, parse_duration(given.budget)),
+        ("Seconds for optimize", seconds, None, budget),
         ("Peak host memory, GB", peak, None, 8),
     ]
     print(json.dumps(bench))

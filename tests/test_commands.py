@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
     """An untrained result, which the commands run uncompiled."""
     monkeypatch.setenv("CXX", "no-such-compiler")
     target, result = tiny.model(), Optimized(tmp_path / "result", "unused", speculative_tokens=2)
-    save_draft(tiny.draft(target), result.draft, result.target, target.config)
+    save_draft(tiny.draft(target), result.draft, result.target, target)
     quantize(target)
     save_quantized(target, result.target)
     tiny.tokenizer().save_pretrained(result.target)

@@ -93,7 +93,7 @@ def test_a_draft_alone_picks_a_budget_says_its_data_is_too_little_and_can_be_run
 
 def test_a_results_draft_is_refreshed_in_place_and_its_target_is_left_alone(tmp_path):
     result, target = Optimized(tmp_path / "out", "original"), Source.open("model").load()
-    save_draft(tiny.draft(target, None, "dflash"), result.draft, result.target, target.config)
+    save_draft(tiny.draft(target, None, "dflash"), result.draft, result.target, target)
     quantize(target)
     save_quantized(target, result.target)
     tiny.tokenizer().save_pretrained(result.target)
@@ -146,7 +146,7 @@ def test_an_adapter_that_would_change_nothing_is_refused(tmp_path):
 )
 def test_a_draft_to_start_from_must_fit(tmp_path, change, options, cause):
     other = tiny.model(**{"num_hidden_layers": 2} | change)
-    save_draft(tiny.draft(other), "start", "other", other.config)
+    save_draft(tiny.draft(other), "start", "other", other)
     assert_refused(paceline("draft", "model", "--out", "out", "--start", "start", *options), cause)
     assert not (tmp_path / "out").exists()
 

@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
     save_file(inputs, folder / "inputs.safetensors")
     for method in tiny.METHODS:
         draft = tiny.draft(target, None, method)
-        save_draft(draft, folder / method / "paceline", folder / "target", target.config)
+        save_draft(draft, folder / method / "paceline", folder / "target", target)
     script = Path(__file__).parent / "peers" / "speculators_logits.py"
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     subprocess.run([PYTHON, script, folder], env=offline, check=True, timeout=600)

@@ -5,6 +5,7 @@ import pytest
 
 import tiny
 from paceline.pipelines.answering import Answering, answer
+from paceline.pipelines.measuring import choose
 from paceline.pipelines.progress import silent
 from paceline.pipelines.prompts import load_prompts
 from paceline.pipelines.source import Source
@@ -48,6 +49,14 @@ def test_the_baseline_writes_and_counts_the_same_tokens_as_the_engine():
     baseline = transformers_generate(model, stop_tokens)(prompts, decoding)
     assert [c.token_ids for c in baseline] == expected
     assert len(set(map(len, expected))) > 1
+
+
+@pytest.mark.parametrize(
+    ("speeds", "chosen"), [([50, 90, 100, 98, 96], 3), ([100, 99, 98], 0), ([99, 100, 98], 1)]
+)
+def test_the_longest_of_the_fastest_lengths_is_chosen_if_it_beats_no_draft(speeds, chosen):
+    tried = [Speculation(length, speed, 1.0, [], 1) for length, speed in enumerate(speeds)]
+    assert choose(tried).speculative_tokens == chosen
 
 
 def test_shares_of_the_gain_add_up_and_a_stage_that_loses_has_none():

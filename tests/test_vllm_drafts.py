@@ -6,11 +6,12 @@ import torch
 import tiny
 from paceline.draft import save_draft
 from paceline.pipelines.answering import Answering, answer
+from paceline.pipelines.design import Design
 from paceline.pipelines.drafting import train_draft
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import silent
 from paceline.pipelines.recipe import DraftSettings
-from paceline.pipelines.student import Design, Student
+from paceline.pipelines.student import Student
 from paceline.specdecode import Acceptance, Decoding
 from serving import assert_vllm_agrees, needs_vllm
 
@@ -36,7 +37,7 @@ def test_vllm_accepts_the_same_guesses(tmp_path, method, family):
     answers = type(answers)([*answers.train, *answers.held_out] * 2, [])
     student = Student(result.source.load(), design, answers, prompts, CPU)
     train_draft(student, 60, silent)
-    save_draft(student.draft, result.draft, result.target, result.source.config)
+    save_draft(student.draft, result.draft, result.target, result.source.load())
 
     engine = result.load_engine(CPU, draft=True, compiled=False)
     drafted = engine.generate(prompts, Decoding(NEW_TOKENS, speculative_tokens=GUESSES))

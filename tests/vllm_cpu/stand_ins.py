@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from vllm import _cpu_ops, _custom_ops
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     unpack_quantized_values_into_int32,
 )
@@ -78,6 +79,12 @@ def rotate_in_place(positions, query, key, head_size, table, is_neox):
         key.copy_(k)
 
 
+def experts(output, x, gate_up, down, bias, _, weights, chosen, activation, isa, weigh_input):
+    assert (bias, activation, weigh_input) == (None, "silu", False)
+    gate, up = torch.einsum("tw,teiw->tei", x, gate_up[chosen]).chunk(2, -1)
+    output.copy_(torch.einsum("tei,tewi,te->tw", F.silu(gate) * up, down[chosen], weights))
+
+
 def _rms_norm(x, weight, eps):
     """A weight with two dimensions has a row for each layer, the first dimension of `x`."""
     normed = F.rms_norm(x, x.shape[-1:], eps=eps)
@@ -89,6 +96,8 @@ def install():
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = paged_attention
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
+    cpu_moe.cpu_fused_moe = experts
     _custom_ops.rotary_embedding = rotate_in_place
     _custom_ops.rms_norm = lambda out, x, w, eps: out.copy_(_rms_norm(x, w, eps))
     torch.ops._C.init_cpu_memory_env = lambda _: None

@@ -38,7 +38,7 @@ def loss_of(draft, target):
 
 def saved(folder, target, *arguments, **shape):
     draft = tiny.draft(target, *arguments, **shape)
-    save_draft(draft, folder, "some/target", target.config)
+    save_draft(draft, folder, "some/target", target)
     return draft
 
 
@@ -89,7 +89,7 @@ def test_training_rotates_as_vllm_does_from_the_export(tmp_path, rope):
 def test_a_tied_targets_head_and_the_vocabulary_map_are_exported(tmp_path, method):
     target = tiny.model(tie_word_embeddings=True)
     draft = new_draft(method, target, torch.tensor([1, 4, 7]))
-    save_draft(draft, tmp_path, "some/target", target.config)
+    save_draft(draft, tmp_path, "some/target", target)
     weights = load_file(tmp_path / "model.safetensors")
     assert weights["d2t"].tolist() == [1, 3, 5]
     assert weights["t2d"].nonzero()[:, 0].tolist() == [1, 4, 7]
@@ -107,7 +107,7 @@ def test_a_missing_full_head_and_an_equal_embedding_are_the_targets(tmp_path):
     assert not loaded.config.own_embedding
 
     rewrite(tmp_path, weights=lambda stored: stored | {"embed_tokens.weight": -embedding})
-    save_draft(load_draft(tmp_path, target), tmp_path / "again", "some/target", target.config)
+    save_draft(load_draft(tmp_path, target), tmp_path / "again", "some/target", target)
     assert load_draft(tmp_path / "again").embed(torch.arange(258), embedding).equal(-embedding)
 
 
@@ -133,7 +133,7 @@ def test_a_flat_eagle3_draft_is_read_and_exported_for_the_targets_whole_context(
     with pytest.raises(InputError, match="with its target"):
         load_draft(tmp_path)
     draft = load_draft(tmp_path, target)
-    save_draft(draft, tmp_path / "again", "some/target", target.config)
+    save_draft(draft, tmp_path / "again", "some/target", target)
     config = config_of(tmp_path / "again")
     layer, switches = config["transformer_layer_config"], ("norm_before_residual", "norm_output")
     assert [config[key] for key in switches] == [False, False]

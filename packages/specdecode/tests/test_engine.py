@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
 import tiny
-from paceline.draft import acceptance_length, objective_for
+from paceline.draft import acceptance_length, objective_for, with_states
 from paceline.draft.acceptance import right_guesses
 from paceline.quant import load_quantized, quantize, save_quantized
 from paceline.seqpack import InputError, collate
@@ -163,6 +163,16 @@ def test_sampling_with_a_draft_follows_the_targets_distribution():
     assert chi_square(1.5) < 104 < chi_square(1.2)  # p = 0.001 at 63 degrees of freedom
 
 
+def test_the_last_tap_is_the_last_layers_output_before_the_norm():
+    model, taps = tiny.model(), (4,)
+    engine = EmbeddedEngine(model, compiled=False)
+    batch = collate([engine.generate(PROMPTS[2:3], Decoding(3, keep_states=taps))[0].as_example()])
+    for features in (batch.features, with_states(model, batch, taps).features):
+        normed = model.model.norm(features["taps"][:, 0])
+        torch.testing.assert_close(normed, batch.features["final"], atol=2e-4, rtol=0)
+        assert not torch.allclose(normed, features["taps"][:, 0], atol=0.1)
+
+
 def test_a_seed_repeats_a_sample():
     engine, decoding = speculating()[2], Decoding(30, temperature=1.0, seed=1)
     engine.stop_tokens = frozenset()
@@ -187,7 +197,7 @@ def test_an_answer_ends_at_the_context_length_and_a_longer_prompt_is_refused():
     [
         ({"hidden_size": 64}, "hidden_size is 64"),
         ({"vocab_size": 300}, "vocab_size is 300"),
-        ({"num_hidden_layers": 5}, r"layer_ids are \[2, 3, 4\]"),
+        ({"num_hidden_layers": 6}, r"layer_ids are \[3, 4, 5\]"),
     ],
 )
 def test_a_draft_for_another_target_is_refused(change, cause):

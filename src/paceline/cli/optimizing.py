@@ -86,9 +86,7 @@ def draft(
     template_arguments: TemplateArguments = None,
     method: Method = None,
     start: Start = None,
-    loss: Annotated[
-        Literal["kl", "acceptance", "l1"] | None, Option(help="By default acceptance.")
-    ] = None,
+    loss: Annotated[Literal["kl", "acceptance", "l1"] | None, Option(help="By default kl.")] = None,
     states_gb: StatesGb = None,
     budget: Budget = None,
     overwrite: Overwrite = False,
@@ -119,7 +117,7 @@ def draft(
         return
     print("Guesses  Acceptance length  Tokens/s")
     for tried in result.speculation:
-        mark = "  fastest" * (tried.speculative_tokens == result.speculative_tokens)
+        mark = "  chosen" * (tried.speculative_tokens == result.speculative_tokens)
         figures = f"{tried.acceptance_length:19.2f}{tried.tokens_per_second:10.1f}"
         print(f"{tried.speculative_tokens:7}{figures}{mark}")
     print(f"Held-out prompts timed: {result.speculation[0].prompts}")

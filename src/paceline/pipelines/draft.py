@@ -10,7 +10,7 @@ from typing import Any
 from paceline.draft import Loss, Method
 from paceline.pipelines.drafting import write_draft
 from paceline.pipelines.job import Job
-from paceline.pipelines.measuring import tune
+from paceline.pipelines.measuring import choose, tune
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress, silent
 from paceline.report import Speculation, Training
@@ -65,7 +65,7 @@ def draft(
         gc.collect()
 
         tried = tune(result, job.trial(prompts, training, time), progress)
-        best = max(tried, key=lambda length: length.tokens_per_second)
+        best = choose(tried)
         final = replace(final, speculative_tokens=best.speculative_tokens)
         report = Drafted(
             draft=str(final.draft),

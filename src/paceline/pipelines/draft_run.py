@@ -16,6 +16,7 @@ from paceline import train as loop
 from paceline.draft import load_draft, save_draft
 from paceline.pipelines.answering import Answering, answer
 from paceline.pipelines.answers import Answers
+from paceline.pipelines.design import Design
 from paceline.pipelines.feeding import Feed
 from paceline.pipelines.machine import default_device, has_compiler
 from paceline.pipelines.progress import Progress
@@ -23,7 +24,7 @@ from paceline.pipelines.prompts import load_prompts
 from paceline.pipelines.recipe import DraftRecipe, SftRecipe
 from paceline.pipelines.run_folder import RunFolder, fingerprint
 from paceline.pipelines.source import Source
-from paceline.pipelines.student import Design, Student
+from paceline.pipelines.student import Student
 from paceline.seqpack import find_files
 
 _ADJUSTABLE = {"steps", "epochs", "eval_every"}
@@ -76,9 +77,7 @@ def run_draft(
 
         def export() -> None:
             with folder.publishing() as staging:
-                save_draft(
-                    student.draft, staging / "draft", verifier, source.config, student.guesses
-                )
+                save_draft(student.draft, staging / "draft", verifier, target, student.guesses)
 
         rows = (recipe.epochs or _EPOCHS) * student.rows_per_pass
         total = recipe.steps or math.ceil(rows / recipe.rows_per_step)

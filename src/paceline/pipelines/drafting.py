@@ -8,15 +8,16 @@ import torch
 from paceline.draft import save_draft
 from paceline.pipelines.answering import Answering, answer
 from paceline.pipelines.budget import Allotment
+from paceline.pipelines.design import Design
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.prompts import Prompts, write_prompts
-from paceline.pipelines.student import Design, Student
+from paceline.pipelines.student import Student
 from paceline.report import Evaluation, Training
 from paceline.specdecode import Decoding
 from paceline.train import Schedule
 
-_WRITING_SHARE, _ANSWERING_SHARE = 0.12, 0.5  # each of the time that is then left for learning
+_WRITING_SHARE, _ANSWERING_SHARE = 0.12, 0.6  # each of the time that is then left for learning
 _MOST_EPOCHS = 8  # More would only memorize.
 _EVALUATING_SHARE, _EVALUATIONS = 0.02, (2, 12)
 _STAGE = "Training the draft"
@@ -53,13 +54,14 @@ def write_draft(
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         student = Student(target, design, answers, prompts.train, device)
         training = train_draft(student, time.for_learning, progress)
-    save_draft(student.draft, result.draft, result.target, source.config)
+    save_draft(student.draft, result.draft, result.target, target)
     return prompts, training
 
 
 def train_draft(student: Student, seconds: float, progress: Progress) -> Training:
     """Leave the student with the weights that did best on the held-out answers."""
-    started, losses, tokens = time.monotonic(), [], 0
+    started, tokens = time.monotonic(), 0
+    losses: list[float] = []
     curve: list[Evaluation] = []
     best: list[torch.Tensor] = []
 
@@ -83,8 +85,8 @@ def train_draft(student: Student, seconds: float, progress: Progress) -> Trainin
             _STAGE, step.progress, f"{note}held-out acceptance {curve[-1].acceptance_length:.2f}"
         )
     evaluate()
-    for weight, kept in zip(student.trained, best, strict=True):
-        weight.data.copy_(kept)
+    for weight, value in zip(student.trained, best, strict=True):
+        weight.data.copy_(value)
     kept = _best(curve)
     progress(
         _STAGE, 1, f"kept step {kept.step:,}, held-out acceptance {kept.acceptance_length:.2f}"

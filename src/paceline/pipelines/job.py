@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from paceline.pipelines.budget import Allotment, Budget, Costs
+from paceline.pipelines.design import Design
 from paceline.pipelines.machine import default_device
 from paceline.pipelines.measuring import Trial
 from paceline.pipelines.output import check_output, staged
 from paceline.pipelines.prompts import Prompts, load_prompts
 from paceline.pipelines.recipe import draft_settings
 from paceline.pipelines.source import Source
-from paceline.pipelines.student import Design
 from paceline.report import Training
 from paceline.seqpack import InputError
 from paceline.specdecode import Decoding

@@ -1,5 +1,6 @@
 """The device that a run uses, and what it can do."""
 
+import copy
 import os
 import platform
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from paceline.seqpack import InputError
@@ -31,11 +33,13 @@ def default_device() -> torch.device:
     return available_device()
 
 
-def to_device(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    """Move `model`, with its parameters in the dtype that the device computes in."""
-    for parameter in model.parameters():  # Not the buffers: rotary frequencies stay float32.
-        parameter.data = parameter.data.to(device, compute_dtype(device))
-    return model.to(device)  # type: ignore[arg-type]
+def on_device(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    """A frozen copy of `model`, with its parameters in the dtype that the device computes in."""
+    dtype = compute_dtype(device)
+    # Buffers keep theirs: rotary frequencies stay float32, and quantized weights int8.
+    moved = {id(buffer): buffer.to(device) for buffer in model.buffers()}
+    moved |= {id(p): nn.Parameter(p.data.to(device, dtype), False) for p in model.parameters()}
+    return copy.deepcopy(model, moved)
 
 
 def describe(device: torch.device) -> str:

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from paceline.pipelines.budget import Allotment
-from paceline.pipelines.machine import describe, to_device
+from paceline.pipelines.machine import describe, on_device
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.source import Source
@@ -21,6 +21,7 @@ from paceline.seqpack import Example
 from paceline.specdecode import Acceptance, Decoding, EmbeddedEngine, compute_dtype
 
 _KL_PROMPTS = 32
+_NOISE = 0.03
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,14 @@ def measure(source: Source, optimized: Optimized, trial: Trial, progress: Progre
     gc.collect()
 
     progress("Measuring the KL")
-    divergence = measure_divergence(to_device(original, trial.device), answers)
+    original = on_device(original, trial.device)
+    divergence = measure_divergence(original, answers)
     baseline, prompts = Timing(trial.decoding), prompts[: len(steps["engine"].completions)]
     contenders = [(transformers_generate(original, stop_tokens), baseline)]
     left = max(trial.deadline - time.monotonic(), 0.1)
     race(contenders, prompts, left, "Timing transformers", progress)
 
-    best = max(trial.lengths, key=lambda length: by_length[length].tokens_per_second())
+    best = choose([_speculation(by_length[n]) for n in trial.lengths]).speculative_tokens
     timings = {"original": baseline, **steps, "draft": by_length[best]}
     batches = len(baseline.seconds)  # Stages are compared on the prompts that all of them ran.
     stages = stage_gains({name: t.tokens_per_second(batches) for name, t in timings.items()})
@@ -101,6 +103,17 @@ def tune(optimized: Optimized, trial: Trial, progress: Progress) -> list[Specula
     """Load the target and draft from disk, and time each speculation length, 0 first."""
     _, by_length = _time_lengths(optimized, trial, trial.seconds, progress)
     return [_speculation(timing) for timing in by_length.values()]
+
+
+def choose(tried: Sequence[Speculation]) -> Speculation:
+    """The longest that is as fast as any within the timing's noise, and beats having no draft.
+
+    A server on a GPU pays less for each further guess than the embedded engine does.
+    """
+    fastest = max(length.tokens_per_second for length in tried)
+    plain = max((s.tokens_per_second for s in tried if not s.speculative_tokens), default=0)
+    level = [s for s in tried if s.tokens_per_second >= max(fastest * (1 - _NOISE), plain)]
+    return max(level, key=lambda length: length.speculative_tokens)
 
 
 def _time_lengths(

@@ -82,7 +82,7 @@ class DraftSettings(_Stepping):
     layers: int | None = Field(None, gt=0, le=32)
     guesses: int | None = Field(None, gt=0, le=32)
     draft_vocab_size: int | None = Field(None, gt=1)
-    loss: Loss = "acceptance"
+    loss: Loss = "kl"
     capacity: int | None = Field(None, gt=1)
     states_gb: float | None = Field(None, ge=0)
 

@@ -126,7 +126,7 @@ class Source:
             if missing := sorted(info["missing_keys"]):  # transformers fills them in at random.
                 raise InputError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}.")
             model = merged(model, Path(self.name)) if self.base else model
-        return model.eval().requires_grad_(False)  # type: ignore[no-any-return]
+        return model.eval().requires_grad_(False)
 
     def load_served(self) -> PreTrainedModel:
         """The same, but INT8 weights that Paceline wrote stay as they are."""

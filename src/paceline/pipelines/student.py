@@ -2,61 +2,35 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from paceline import draft as drafts
 from paceline.pipelines.answers import Answers
+from paceline.pipelines.design import Design
 from paceline.pipelines.feeding import seeded_steps
-from paceline.pipelines.finding import reading
-from paceline.pipelines.machine import to_device
-from paceline.pipelines.recipe import DraftSettings
-from paceline.seqpack import Example, InputError, PackedBatch, collate, plan
+from paceline.pipelines.machine import on_device
+from paceline.seqpack import Example, PackedBatch, collate, plan
 from paceline.train import Schedule, Step, mixed_precision, train
 
-_VOCABULARY = {"cpu": 4096, "cuda": 32_768}
-_ROW_TOKENS = {"cpu": 512, "cuda": 4096}
-_LAYERS = {"cpu": 1, "cuda": 3}  # of a block method
+
+class _Defaults(NamedTuple):
+    vocabulary: int
+    row_tokens: int
+    mlp_share: float  # of the target's
+    eagle3_steps: int
+    block_layers: int
+    block_guesses: int
+
+
+# A CPU trains on so few tokens that a smaller, quicker draft ends up the better one.
+_DEFAULTS = {"cpu": _Defaults(4096, 512, 0.5, 2, 1, 4), "cuda": _Defaults(32_768, 4096, 1, 3, 3, 7)}
 _PARAMETERS_A_TOKEN = 100  # With fewer answer tokens than this allows, a new draft is weak.
 _REFRESH_SHARE = 0.2  # of a new draft's learning rate, and of the data that it needs
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Design:
-    """Settings, checked against the target and against the draft to start from."""
-
-    settings: DraftSettings
-    method: drafts.Method
-    taps: tuple[int, ...]
-    start: Path | None
-
-    @classmethod
-    def of(cls, settings: DraftSettings, target: PreTrainedConfig) -> "Design":
-        if settings.start is None:
-            method = settings.method or "eagle3"
-            taps = drafts.default_taps(target.get_text_config().num_hidden_layers, method)
-            return cls(settings, method, taps, None)
-        with reading(settings.start) as name:
-            if not Path(name).exists():
-                name = snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "mask_*"])
-        folder = Path(name, "draft") if Path(name, "draft", "config.json").exists() else Path(name)
-        config = drafts.read_draft_config(folder, target)
-        own = {
-            "method": config.method,
-            "layers": config.layer.num_hidden_layers,
-            "draft_vocab_size": config.draft_vocab_size,
-            "guesses": getattr(config, "guesses", settings.guesses),
-        }
-        for key, value in own.items():
-            if getattr(settings, key) not in (None, value):
-                raise InputError(f"The {key} of {settings.start} is {value}. Leave {key} unset.")
-        return cls(settings, config.method, config.taps, folder)
 
 
 class Student:
@@ -71,13 +45,15 @@ class Student:
         """`prompts`, answered or not, help to choose the vocabulary, since answers quote them."""
         self.design, self.answers, self.device = design, answers, device
         self.settings = settings = design.settings
-        self.capacity = settings.capacity or _ROW_TOKENS[device.type]
+        self.defaults = _DEFAULTS[device.type]
+        self.capacity = settings.capacity or self.defaults.row_tokens
         torch.manual_seed(settings.seed)
         self.draft = self._start(target, prompts).to(device, torch.float32)
         self.guesses: int = getattr(self.draft.config, "guesses", settings.guesses or 3)
-        steps = {"steps": self.guesses} if design.method == "eagle3" else {}
+        eagle3 = {"steps": settings.guesses or self.defaults.eagle3_steps}
+        steps = eagle3 if design.method == "eagle3" else {}
         self.objective = drafts.objective_for(self.draft, target, loss=settings.loss, **steps)
-        self.target = None if answers.all_stored else to_device(target, device)
+        self.target = None if answers.all_stored else on_device(target, device)
         if not design.start:
             rows = answers.rows(self.capacity, settings.seed)
             drafts.prime(self.draft, self.objective.embedding, map(self._training_row, rows))
@@ -90,15 +66,19 @@ class Student:
         )
 
     def _start(self, target: PreTrainedModel, prompts: Sequence[list[int]]) -> drafts.Draft:
-        settings, method, kind = self.settings, self.design.method, self.device.type
+        settings, method, defaults = self.settings, self.design.method, self.defaults
         if self.design.start:
-            return drafts.load_draft(self.design.start, target)
+            return drafts.load_draft(self.design.start, target, own_embedding=False)
+        config = target.config.get_text_config()
         texts = chain((x.input_ids for x in self.answers.train), map(torch.tensor, prompts))
-        size = settings.draft_vocab_size or _VOCABULARY[kind]
-        vocabulary = drafts.frequent_tokens(texts, size, target.config.get_text_config().vocab_size)
-        layers = settings.layers or (1 if method == "eagle3" else _LAYERS[kind])
+        size = settings.draft_vocab_size or defaults.vocabulary
         return drafts.new_draft(
-            method, target, vocabulary, layers=layers, guesses=settings.guesses or 7
+            method,
+            target,
+            drafts.frequent_tokens(texts, size, config.vocab_size),
+            layers=settings.layers or (1 if method == "eagle3" else defaults.block_layers),
+            guesses=settings.guesses or defaults.block_guesses,
+            intermediate_size=int(config.intermediate_size * defaults.mlp_share),
         )
 
     @property

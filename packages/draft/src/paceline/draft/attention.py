@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from paceline.draft import compiling
 from paceline.draft.compiling import compiled_for_training
@@ -101,11 +101,12 @@ def _flex(
     q: Tensor, keys: Tensor, values: Tensor, own_scores: Tensor, mask: Any
 ) -> tuple[Tensor, Tensor]:
     """The context's scores enter the softmax beside the own ones as their log-sum-exp."""
-    inputs = (x.transpose(0, 1)[None] for x in (q.flatten(2, 3).flatten(0, 1), keys, values))
-    out, total = flex_attention(
-        *inputs, block_mask=mask, scale=1.0, enable_gqa=True, return_lse=True
+    rows, k, v = (x.transpose(0, 1)[None] for x in (q.flatten(2, 3).flatten(0, 1), keys, values))
+    out, extra = flex_attention(
+        rows, k, v, block_mask=mask, scale=1.0, enable_gqa=True, return_aux=AuxRequest(lse=True)
     )
-    total = total[0].T.reshape(*q.shape[:-1], 1)
+    assert extra.lse is not None
+    total = extra.lse[0].T.reshape(*q.shape[:-1], 1)
     weights = torch.cat([total, own_scores], -1).softmax(-1).to(q.dtype)
     return out[0].transpose(0, 1).reshape(q.shape) * weights[..., :1], weights[..., 1:]
 

@@ -16,31 +16,38 @@ from transformers.initialization import no_init_weights
 
 from paceline.draft.config import DraftConfig
 from paceline.draft.formats import describe, interpret
-from paceline.draft.methods import build
+from paceline.draft.methods import build, embedding_of
 from paceline.draft.model import Draft
 from paceline.seqpack import InputError
+
+_EMBEDDING = "embed_tokens.weight"
 
 
 def save_draft(
     draft: Draft,
     folder: str | Path,
     verifier: str | Path,
-    target: PreTrainedConfig,
+    target: PreTrainedModel,
     speculative_tokens: int = 3,
 ) -> None:
     """Write the speculators format, in the target's dtype. `verifier` is its Hub name or folder."""
     folder, config = Path(folder), draft.config
-    dtype = str(target.dtype or "float32").removeprefix("torch.")
+    dtype = str(target.config.dtype or "float32").removeprefix("torch.")
     folder.mkdir(parents=True, exist_ok=True)
+    weights: dict[str, Tensor] = dict(draft.named_parameters())
+    if config.method == "eagle3":
+        # Without one, speculators runs on uninitialized memory. vLLM drops a copy of the target's.
+        weights.setdefault(_EMBEDDING, embedding_of(target))
     weights = {
-        name: parameter.detach().to("cpu", getattr(torch, dtype)).contiguous()
-        for name, parameter in draft.named_parameters()
+        k: v.detach().to("cpu", getattr(torch, dtype), copy=True) for k, v in weights.items()
     }
     if config.draft_vocab_size < config.layer.vocab_size:  # vLLM has no map for a full vocabulary.
         weights["d2t"] = draft.d2t.cpu()
         weights["t2d"] = torch.isin(torch.arange(config.layer.vocab_size), draft.vocabulary.cpu())
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    description = describe(config, str(verifier), target, speculative_tokens) | {"dtype": dtype}
+    description = describe(config, str(verifier), target.config, speculative_tokens) | {
+        "dtype": dtype
+    }
     (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
     # safetensors leaves a file to its owner alone, which would shut out a server's account.
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
@@ -74,19 +81,22 @@ def read_draft_config(folder: str | Path, target: PreTrainedConfig | None = None
     return config
 
 
-def load_draft(folder: str | Path, target: PreTrainedModel | None = None) -> Draft:
+def load_draft(
+    folder: str | Path, target: PreTrainedModel | None = None, *, own_embedding: bool = True
+) -> Draft:
     """Load the speculators format or `LlamaForCausalLMEagle3`, on the CPU and in its stored dtype.
 
-    With `target`, the two are checked to fit, and it supplies what the checkpoint leaves out.
+    With `target`, the two are checked to fit, and it supplies what the checkpoint leaves out. As in
+    vLLM, a stored embedding is kept if it is not the target's, unless `own_embedding` is off.
     """
     config = read_draft_config(folder, target.config if target else None)
     weights = _read_weights(Path(folder))
-    if target is not None:
-        own, shared = weights.get("embed_tokens.weight"), target.get_input_embeddings().weight
-        if own is not None and torch.equal(own.to(shared), shared):  # type: ignore[arg-type]
-            del weights["embed_tokens.weight"]
+    if (own := weights.pop(_EMBEDDING, None)) is not None and own_embedding:
+        shared = embedding_of(target) if target else None
+        if shared is None or not torch.equal(own.to(shared), shared):
+            weights[_EMBEDDING] = own
     with no_init_weights():
-        draft = build(replace(config, own_embedding="embed_tokens.weight" in weights))
+        draft = build(replace(config, own_embedding=_EMBEDDING in weights))
     if config.draft_vocab_size == config.layer.vocab_size:
         weights["d2t"] = draft.d2t
         if target is not None and "lm_head.weight" not in weights:

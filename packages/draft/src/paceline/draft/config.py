@@ -29,7 +29,7 @@ class DraftConfig:
     layer: PreTrainedConfig  # holds `LAYER_FIELDS`
     windows: tuple[int | None, ...]  # how many positions each layer sees, its own included
     qk_norm: bool
-    taps: tuple[int, ...]  # indices into transformers' `hidden_states`
+    taps: tuple[int, ...]  # each layer's input, and after those the last layer's output
     draft_vocab_size: int
     own_embedding: bool = False  # Otherwise it reads the target's.
 
@@ -42,10 +42,10 @@ class DraftConfig:
                     f"The draft's {name} is {own}, but the target's is {due}. "
                     "Use a draft that was made for this model."
                 )
-        if not all(0 <= tap < target.num_hidden_layers for tap in self.taps):
+        if not all(0 <= tap <= target.num_hidden_layers for tap in self.taps):
             raise InputError(
                 f"The draft's aux_hidden_state_layer_ids are {list(self.taps)}, but the target's "
-                f"layers are 0 to {target.num_hidden_layers - 1}. "
+                f"states are 0 to {target.num_hidden_layers}. "
                 "Use a draft that was made for this model."
             )
 

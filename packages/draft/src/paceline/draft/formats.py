@@ -112,9 +112,9 @@ def interpret(description: dict[str, Any], target: PreTrainedConfig | None) -> D
             qk_norm=_FLAT_EAGLE3[kind] if flat else layer.get("model_type") == "qwen3",
             taps=_eagle3_taps(settings, target),
             norm_before_residual=description.get("norm_before_residual", not flat),
-            **{
-                key: bool(settings.get(key)) for key in ("norm_before_fc", "fc_norm", "norm_output")
-            },
+            norm_before_fc=bool(settings.get("norm_before_fc")),
+            fc_norm=bool(settings.get("fc_norm")),
+            norm_output=bool(settings.get("norm_output")),
         )
     return BlockConfig(
         **shared,

@@ -25,7 +25,11 @@ from paceline.draft.model import Draft
 from paceline.draft.objective import DraftObjective
 from paceline.seqpack import Head
 
-_DSPARK = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True}
+_DSPARK: dict[str, Any] = {
+    "markov_rank": 256,
+    "enable_confidence_head": True,
+    "confidence_head_with_markov": True,
+}
 
 
 @torch.no_grad()
@@ -57,9 +61,10 @@ def new_draft(
     if method != "eagle3":
         from_anchor = method == "dspark"
         config = BlockConfig(
-            **shared | (_DSPARK if method == "dspark" else {}),
+            **shared,
+            **(_DSPARK if from_anchor else {}),
             block_size=guesses + (not from_anchor),
-            mask_token_id=_mask_token(_embedding(target)),
+            mask_token_id=_mask_token(embedding_of(target)),
             sample_from_anchor=from_anchor,
         )
     config.check_fits(target.config)
@@ -69,7 +74,7 @@ def new_draft(
     # Logits start with a spread of 1. From larger ones, the first steps go on shrinking them.
     draft.norm.weight.div_(draft.lm_head.weight.var(0, correction=0).sum().sqrt())
     if isinstance(draft, DSpark):
-        draft.markov_head.markov_w1.weight.mul_(0.05)
+        draft.markov_head.markov_w2.weight.zero_()
     return draft
 
 
@@ -88,7 +93,7 @@ def objective_for(draft: Draft, target: PreTrainedModel, **settings: Any) -> Dra
         rows = rows[draft.vocabulary.to(rows.device)]
     kind = Eagle3Objective if isinstance(draft, Eagle3) else BlockObjective
     teacher = replace(head, weight=rows.to(like))
-    return kind(_embedding(target).to(like.device), teacher, **settings)
+    return kind(embedding_of(target).to(like.device), teacher, **settings)
 
 
 def _key_value_heads(layer: PreTrainedConfig) -> int:
@@ -98,7 +103,7 @@ def _key_value_heads(layer: PreTrainedConfig) -> int:
     return next((count for count in counts if not heads % count and count >= wanted), heads)
 
 
-def _embedding(target: PreTrainedModel) -> Tensor:
+def embedding_of(target: PreTrainedModel) -> Tensor:
     return target.get_input_embeddings().get_parameter("weight").detach()
 
 

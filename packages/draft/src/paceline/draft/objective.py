@@ -35,7 +35,7 @@ class DraftObjective(ABC):
     _: KW_ONLY
     loss: Loss = "kl"
     decay: float = 0.8  # the weight of each guess, against the one before
-    teacher_temperature: float = 0.5  # Below 1, since only the draft's top token is proposed.
+    teacher_temperature: float = 0.7  # Below 1, since only the draft's top token is proposed.
 
     @abstractmethod
     def unroll(self, draft: Any, batch: PackedBatch, guesses: int | None = None) -> Guesses:

@@ -30,8 +30,9 @@ def _layer_inputs(target: PreTrainedModel, taps: Sequence[int]) -> Iterator[list
         pieces.append(arguments[0][0])
 
     inputs: list[list[Tensor]] = [[] for _ in taps]
+    decoder: Any = target.get_decoder()
     with ExitStack() as hooks:
         for tap, pieces in zip(taps, inputs, strict=True):
-            layer = target.get_decoder().get_submodule(f"layers.{tap}")
+            layer = [*decoder.layers, decoder.norm][tap]
             hooks.enter_context(layer.register_forward_pre_hook(partial(keep, pieces)))
         yield inputs

@@ -56,7 +56,7 @@ AttentionInterface.register("paceline", _attend)
 class _PassState:
     caches: Sequence[Tensor]
     places: Tensor
-    layer_inputs: dict[int, Tensor | None] = field(default_factory=dict)  # the tapped ones
+    tapped: dict[int, Tensor | None] = field(default_factory=dict)
 
 
 class _TensorsOnly(nn.Module):
@@ -78,12 +78,16 @@ class _Layer(nn.Module):
         self.layer, self.run, self.index = layer, Compilable(_TensorsOnly(layer)), index
 
     def forward(self, hidden: Tensor, *others: Any, state: _PassState, **options: Any) -> Tensor:
-        if self.index in state.layer_inputs:
-            state.layer_inputs[self.index] = hidden
+        if not self.index and 0 in state.tapped:
+            state.tapped[0] = hidden
         cache, places = state.caches[self.index], state.places
         if self.run.compiled:
-            return self.run(hidden, *options["position_embeddings"], cache, places)[0]
-        return self.layer(hidden, *others, **options, cache=cache, places=places)
+            hidden = self.run(hidden, *options["position_embeddings"], cache, places)[0]
+        else:
+            hidden = self.layer(hidden, *others, **options, cache=cache, places=places)
+        if self.index + 1 in state.tapped:
+            state.tapped[self.index + 1] = hidden
+        return hidden
 
 
 class Target:
@@ -93,8 +97,8 @@ class Target:
         self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, compiled: bool
     ) -> None:
         check_supported(model.config)
-        parts = nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
-        parts = with_kernels(parts, device, dtype)
+        ends = nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+        parts: Any = with_kernels(ends, device, dtype)
         self.body: Any = parts[0]
         self.body.config._attn_implementation = "paceline"
         self.config, self.device, self.dtype = self.body.config, device, dtype
@@ -124,7 +128,7 @@ class Target:
             use_cache=False,
             state=state,
         ).last_hidden_state
-        inputs: Any = list(state.layer_inputs.values())
+        inputs: Any = list(state.tapped.values())
         tapped = torch.stack(inputs, 2) if taps else final[:, :, None][:, :, :0]
         return Pass(final[0].unflatten(0, tokens.shape), tapped[0].unflatten(0, tokens.shape))
 
