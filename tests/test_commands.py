@@ -43,10 +43,18 @@ def test_help_does_not_import_torch():
         (None, [], "No such file"),
         ("", [], "is empty"),
         ('{"query": "x"}', [], "line 1 has the columns ['query']"),
-        ('{"prompt": "a"}\n{"question": "a"}', [], "1 of the 2 different prompts"),
-        ('{"prompt": "a"}\n{"prompt": "b"}', ["--budget", "5s"], "too short to train"),
-        ('{"prompt": "a"}\n{"prompt": "b"}', ["--budget", "0s"], "above zero"),
-        ('{"prompt": "a"}\n{"prompt": "b"}', ["--budget", "10"], "not a time with a unit"),
+        ('{"prompt": "a"}\n{"question": "a"}', [], "1 of the 3 different prompts"),
+        (
+            '{"prompt": "a"}\n{"prompt": "b"}\n{"prompt": "c"}',
+            ["--budget", "5s"],
+            "too short to train",
+        ),
+        ('{"prompt": "a"}\n{"prompt": "b"}\n{"prompt": "c"}', ["--budget", "0s"], "above zero"),
+        (
+            '{"prompt": "a"}\n{"prompt": "b"}\n{"prompt": "c"}',
+            ["--budget", "10"],
+            "not a time with a unit",
+        ),
     ],
 )
 def test_bad_input_gets_one_message_and_no_output(tmp_path, model, content, options, cause):

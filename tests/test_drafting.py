@@ -92,7 +92,10 @@ def test_a_draft_alone_picks_a_budget_says_its_data_is_too_little_and_can_be_run
 
 
 def test_a_results_draft_is_refreshed_in_place_and_its_target_is_left_alone(tmp_path):
-    result, target = Optimized(tmp_path / "out", "original"), Source.open("model").load()
+    result, target = (
+        Optimized(tmp_path / "out", "original", 0, "dflash", {"opening": "So"}),
+        Source.open("model").load(),
+    )
     save_draft(tiny.draft(target, None, "dflash"), result.draft, result.target, target)
     quantize(target)
     save_quantized(target, result.target)
@@ -107,6 +110,7 @@ def test_a_results_draft_is_refreshed_in_place_and_its_target_is_left_alone(tmp_
     draft(result.target, "--start", "out", "--overwrite", "--states-gb", 0)
     now = Optimized.open("out")
     assert (now.model, now.method, now.elsewhere) == ("original", "dflash", None)
+    assert now.template_arguments == {"opening": "So"}
     assert (
         torch.cosine_similarity(old.flatten(), load_draft(now.draft).fc.weight.flatten(), 0) > 0.9
     )
@@ -191,6 +195,19 @@ def test_resumed_equals_uninterrupted(tmp_path, overrides):
         torch.testing.assert_close(*both, atol=0, rtol=0)
     changed = paceline("train", "draft.yaml", "--out", "run", *overrides, "loss=l1")
     assert_refused(changed, "differs in loss")
+
+
+def test_stored_answers_outlive_a_new_start_unless_they_would_differ(tmp_path):
+    def stages(*overrides):
+        seen = []
+        pipelines.train(
+            "draft.yaml", "run", overrides, overwrite=True, progress=lambda *a: seen.append(a[0])
+        )
+        return seen
+
+    assert "Answering" in stages()
+    assert "Answering" not in stages("learning_rate=1e-4", "capacity=99")
+    assert "Answering" in stages("max_new_tokens=5")
 
 
 @pytest.mark.parametrize("job", [train, lambda: draft("model", out="run")])

@@ -46,7 +46,7 @@ def test_verifying_and_drafting_stay_on_the_device(target, method):
 
 
 def draft_step(method, device="cpu", family="mistral", copies=1):
-    target = tiny.model(family)
+    target = tiny.model(family, num_attention_heads=8, head_dim=32)
     draft = tiny.draft(target, None, method, layers=2).to(device)
     objective = objective_for(draft, target, loss="acceptance")
     batch = with_states(target.to(device), collate(chats() * copies, device), draft.config.taps)
@@ -93,6 +93,7 @@ def test_the_gpus_step_traces_whole_and_flex_attention_gives_the_same_loss(metho
 @pytest.mark.parametrize("method", tiny.METHODS)
 @pytest.mark.parametrize("copies", [1, 3])
 def test_on_cuda_a_drafts_step_is_the_cpus_within_rounding_and_never_waits(method, family, copies):
+    torch.compiler.reset()
     loss, trained = draft_step(method, "cpu", family, copies)
     theirs = torch.autograd.grad(expected := loss(), trained)
     loss, trained = draft_step(method, "cuda", family, copies)
@@ -174,7 +175,7 @@ def test_on_cuda_each_token_is_the_float32_models_best_within_rounding(target, m
 def test_on_cuda_the_main_job_trains_a_draft_that_is_accepted(tmp_path):
     model = tiny.save(tmp_path / "model", "qwen3", dtype=torch.bfloat16)
     data = tiny.write_questions(tmp_path / "prompts.jsonl", 100)
-    measured = optimize(model, tmp_path / "out", data=data, budget=180).measurement
+    measured = optimize(model, tmp_path / "out", data=data, budget=420).measurement
     assert measured.device == torch.cuda.get_device_name()
     assert measured.kl < 0.02
     assert measured.speculation[-1].acceptance_length > 1.1

@@ -21,7 +21,7 @@ CPU, NEW_TOKENS, GUESSES = torch.device("cpu"), 32, 3
 
 @pytest.mark.parametrize(
     ("method", "family"),
-    [("dflash", "mistral"), ("dspark", "gemma4_text"), ("eagle3", "qwen3_moe")],
+    [("dflash", "gemma4_text"), ("dspark", "mistral"), ("eagle3", "qwen3_moe")],
 )
 def test_vllm_accepts_the_same_guesses(tmp_path, method, family):
     """The draft half learns the answers, so that many of its guesses are close calls."""

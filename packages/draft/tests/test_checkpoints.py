@@ -149,6 +149,27 @@ def test_the_speculators_format_norms_before_the_residual_unless_it_says_not(tmp
     assert load_draft(tmp_path).config.norm_before_residual
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="vLLM exists on Linux only")
+@pytest.mark.parametrize("method", ["dflash", "dspark"])
+@pytest.mark.parametrize("non_causal", [False, True])
+@pytest.mark.parametrize("windows", [(None, None), (8, None), (8, 8)])
+def test_a_refreshed_blocks_layers_see_what_vllm_lets_them(tmp_path, method, non_causal, windows):
+    from vllm.model_executor.models.qwen3_dflash import _resolve_layer_attention
+    from vllm.transformers_utils.configs.speculators.base import SpeculatorsConfig
+
+    target = tiny.model()
+    saved(tmp_path, target, None, method, layers=2)
+    kinds = ["sliding_attention" if window else "full_attention" for window in windows]
+    rewrite(tmp_path, in_layer(layer_types=kinds, sliding_window=8, is_causal=None))
+    rewrite(tmp_path, lambda config: config | {"sliding_window_non_causal": non_causal})
+    draft = load_draft(tmp_path, target, refresh=True)
+    save_draft(draft, tmp_path / "again", "some/target", target)
+    served = SpeculatorsConfig.from_pretrained(tmp_path / "again")
+    for layer, window in enumerate(windows):
+        assert _resolve_layer_attention(served, layer) == (window, draft.config.is_causal(layer))
+
+
 def in_layer(**changes):
     return lambda c: c | {"transformer_layer_config": c["transformer_layer_config"] | changes}
 

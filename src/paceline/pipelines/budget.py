@@ -38,6 +38,7 @@ class Costs:
     batched_token: float  # a token in a large batch
     lone_token: float  # a token from transformers at batch 1
     parameters: int
+    first_step: float  # compiling a draft's training step
 
     @classmethod
     def estimate(cls, source: Source, device: torch.device) -> "Costs":
@@ -48,6 +49,7 @@ class Costs:
             batched_token=3 * size / speed.flops,
             lone_token=2.5 * read + 5e-4 * source.config.get_text_config().num_hidden_layers,
             parameters=size,
+            first_step=120 * (device.type == "cuda"),
         )
 
     def measured_prompt(self, tokens: float) -> float:
@@ -95,7 +97,7 @@ class Budget:
             self.started += time.monotonic() - began
 
     def _least(self, costs: Costs, prompt_tokens: float) -> float:
-        learning = 8 + 2 * (_FEWEST_TOKENS + prompt_tokens) * costs.batched_token
+        learning = 8 + costs.first_step + 2 * (_FEWEST_TOKENS + prompt_tokens) * costs.batched_token
         measuring = costs.least_measuring(prompt_tokens)
         return self.spent + _FIRST_USE + 6 * costs.load + learning + measuring + _REPORT
 
@@ -139,5 +141,5 @@ class Allotment:
 
     @property
     def for_learning(self) -> float:
-        """What is left now for writing prompts, answering and training."""
-        return max(self.for_measuring - self.measuring, 1.0)
+        """What is left now for writing prompts, answering and training, compiling aside."""
+        return max(self.for_measuring - self.measuring - self.costs.first_step, 1.0)

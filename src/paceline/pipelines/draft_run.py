@@ -22,13 +22,13 @@ from paceline.pipelines.machine import default_device, has_compiler
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.prompts import load_prompts
 from paceline.pipelines.recipe import DraftRecipe, SftRecipe
-from paceline.pipelines.run_folder import RunFolder, fingerprint
+from paceline.pipelines.run_folder import ANSWERS, RunFolder, fingerprint
 from paceline.pipelines.source import Source
 from paceline.pipelines.student import Student
-from paceline.seqpack import find_files
+from paceline.seqpack import InputError, find_files
 
 _ADJUSTABLE = {"steps", "epochs", "eval_every"}
-_ANSWERS = "answers.safetensors"
+_DECIDE_ANSWERS = ("model", "data", "answers", "max_new_tokens", "states_gb", "device")
 _EPOCHS = 2
 
 
@@ -57,22 +57,23 @@ def run_draft(
     target = source.load_served()
     identity = recipe.model_dump(mode="json", exclude=_ADJUSTABLE)
     identity |= {"model": fingerprint(target.state_dict().values()), "data": digest}
+    identity["device"] = device.type  # The draft's default shape depends on it.
+    identity[ANSWERS] = [*design.taps, *(identity[key] for key in _DECIDE_ANSWERS)]
     if design.start:
         identity["start"] = fingerprint(load_draft(design.start, target).parameters())
 
     with folder.claimed(identity, overwrite):
         verifier = str(folder.path / "target") if source.base else source.name
-        if not folder.checkpoint.exists():
-            with folder.publishing() as staging:
-                if source.base:
-                    source.save(target, staging / "target")
-                if not given:
-                    _answer(source, target, prompts, design, progress).save(staging / _ANSWERS)
+        with folder.publishing() as staging:
+            if source.base and not (folder.path / "target").exists():
+                source.save(target, staging / "target")
+            if not (given or (folder.path / ANSWERS).exists()):
+                _answer(source, target, prompts, design, progress).save(staging / ANSWERS)
         gc.collect()
-        answers = given or Answers.load(folder.path / _ANSWERS)
+        answers = given or Answers.load(folder.path / ANSWERS)
         answers = replace(answers, prompts_ran_out=bool(given) or len(prompts) < recipe.prompts)
         progress("Training", 0)
-        student = Student(target, design, answers, prompts, device)
+        student = Student(target, design, answers, prompts, device, folder.checkpoint.exists())
         notice = student.shortage("Raise prompts")
 
         def export() -> None:
@@ -102,7 +103,10 @@ def _read(
     """The data's own answers or its prompts, and a hash of them."""
     if recipe.answers == "data":
         shared = recipe.model_dump(include={"model", "data", "columns", "template_arguments"})
+        shared |= {"capacity": recipe.capacity} if recipe.capacity else {}
         feed = Feed.load(SftRecipe(**shared, eval_examples=64), source, progress)
+        if not feed.held_out:
+            raise InputError(f"The data has {len(feed.train)} answers, too few to hold any out.")
         return Answers(feed.train, feed.held_out), [], feed.train.digest
     read = load_prompts(recipe.data, source, recipe.prompts, recipe.columns)
     prompts = read.held_out + read.train
@@ -145,8 +149,8 @@ def _fit(
                 export()
 
         if not done:
-            evaluate(names[0])
             loop.save_checkpoint(folder.checkpoint, student.draft, student.optimizer, 0)
+            evaluate(names[0])
         warmup = total // 50 if recipe.warmup_steps is None else recipe.warmup_steps
         schedule = loop.Schedule(total, warmup_steps=max(warmup, 1))
         for step in student.steps(schedule, done) if done < total else ():

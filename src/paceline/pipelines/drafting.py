@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from paceline.draft import save_draft
+from paceline.draft import load_draft, save_draft
 from paceline.pipelines.answering import Answering, answer
 from paceline.pipelines.budget import Allotment
 from paceline.pipelines.design import Design
@@ -19,7 +19,7 @@ from paceline.train import Schedule
 
 _WRITING_SHARE, _ANSWERING_SHARE = 0.12, 0.6  # each of the time that is then left for learning
 _MOST_EPOCHS = 8  # More would only memorize.
-_EVALUATING_SHARE, _EVALUATIONS = 0.02, (2, 12)
+_EVALUATING_SHARE, _EVALUATIONS = 0.02, (4, 12)
 _STAGE = "Training the draft"
 
 
@@ -35,6 +35,8 @@ def write_draft(
     progress("Compiling the engine" if time.compiled else "Starting the engine, uncompiled")
     source = result.source
     target = source.load_served()
+    if design.start:
+        load_draft(design.start, target)  # Its faults show before any time goes on answers.
     engine = source.engine(target, None, device, time.compiled)
     engine.generate([[0]], Decoding(2))  # Builds the kernels, before the rest is shared out.
     if prompts is None:
@@ -53,7 +55,7 @@ def write_draft(
     progress(_STAGE, 0)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         student = Student(target, design, answers, prompts.train, device)
-        training = train_draft(student, time.for_learning, progress)
+        training = train_draft(student, time.for_learning + time.costs.first_step, progress)
     save_draft(student.draft, result.draft, result.target, target)
     return prompts, training
 
@@ -74,7 +76,9 @@ def train_draft(student: Student, seconds: float, progress: Progress) -> Trainin
     cost = time.monotonic() - started
     fewest, most = _EVALUATIONS
     evaluations = min(max(int(seconds * _EVALUATING_SHARE / cost), fewest), most)
-    schedule = Schedule(_MOST_EPOCHS * student.rows_per_pass, max(seconds - 2 * cost, 1.0))
+    schedule = Schedule(
+        _MOST_EPOCHS * student.rows_per_pass, max(seconds - cost - min(cost, 10), 1.0)
+    )
     for step in student.steps(schedule):
         losses.append(step.loss)
         tokens += step.tokens

@@ -1,7 +1,7 @@
 """How `optimize` and `draft` begin: all that can be refused before any weight is read."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -11,9 +11,9 @@ import torch
 
 from paceline.pipelines.budget import Allotment, Budget, Costs
 from paceline.pipelines.design import Design
-from paceline.pipelines.machine import default_device
+from paceline.pipelines.machine import default_device, explaining_failures
 from paceline.pipelines.measuring import Trial
-from paceline.pipelines.output import check_output, staged
+from paceline.pipelines.output import Optimized, check_output, staged
 from paceline.pipelines.prompts import Prompts, load_prompts
 from paceline.pipelines.recipe import draft_settings
 from paceline.pipelines.source import Source
@@ -50,7 +50,8 @@ class Job:
         with clock.paused():
             source = Source.open(model).for_engine()
             design = Design.of(wanted, source.config)
-        source = replace(source, template_arguments=dict(template_arguments or {}))
+        arguments = template_arguments or _inherited(Path(source.name), design.start)
+        source = replace(source, template_arguments=dict(arguments))
         return cls(source, design, out, overwrite, clock, device)
 
     def spare_inputs(self) -> None:
@@ -71,7 +72,11 @@ class Job:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        with staged(self.out, self.overwrite) as folder:
+        explaining = explaining_failures(
+            "Check that the model's weights and outputs are finite.",
+            "Free it of other jobs, or use a `draft` recipe with a lower capacity.",
+        )
+        with explaining, staged(self.out, self.overwrite) as folder:
             with self.budget.paused():
                 self.source.download()
             yield folder
@@ -83,3 +88,12 @@ class Job:
         return Trial(prompts.held_out, Decoding(128), lengths, self.device, time.compiled).within(
             time
         )
+
+
+def _inherited(*parts: Path | None) -> Mapping[str, Any]:
+    """The template's arguments in an earlier result that the target or the draft is part of."""
+    for part in parts:
+        if part and part.name in ("target", "draft"):
+            with suppress(InputError):  # It is in a folder of another kind.
+                return Optimized.open(part.parent).template_arguments
+    return {}

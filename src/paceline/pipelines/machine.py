@@ -6,8 +6,8 @@ import platform
 import shutil
 import sysconfig
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +40,17 @@ def on_device(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     moved = {id(buffer): buffer.to(device) for buffer in model.buffers()}
     moved |= {id(p): nn.Parameter(p.data.to(device, dtype), False) for p in model.parameters()}
     return copy.deepcopy(model, moved)
+
+
+@contextmanager
+def explaining_failures(if_diverged: str, if_out_of_memory: str) -> Iterator[None]:
+    """End a run that cannot go on in one message, with that remedy."""
+    try:
+        yield
+    except FloatingPointError as error:
+        raise InputError(f"{error} {if_diverged}") from error
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"The GPU ran out of memory. {if_out_of_memory}") from error
 
 
 def describe(device: torch.device) -> str:

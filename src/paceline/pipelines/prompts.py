@@ -82,9 +82,9 @@ def _hold_out(prompts: Iterable[Prompt], source: Source, origin: str) -> Prompts
     longest = min(_LONGEST, config.max_position_embeddings * 3 // 4)
     distinct = dict.fromkeys(tuple(source.encode(prompt)) for prompt in prompts)
     usable = [list(tokens) for tokens in distinct if len(tokens) <= longest]
-    if len(usable) < 2:
+    if len(usable) < 3:
         raise InputError(
-            f"{origin} has {len(usable)} of the 2 different prompts, of up to {longest} tokens, "
+            f"{origin} has {len(usable)} of the 3 different prompts, of up to {longest} tokens, "
             "that it takes to train and to test. Give --data a file with hundreds."
         )
     if max(map(max, usable)) >= config.vocab_size:

@@ -19,8 +19,9 @@ from paceline.train import load_checkpoint
 
 FORMAT_VERSION = 1
 _MANIFEST, _LOCK, _STAGING = "run.json", ".paceline-lock", ".paceline-partial"
+ANSWERS = "answers.safetensors"
 _LOGS = ("checkpoint.safetensors", "metrics.jsonl", "tensorboard")
-_EXPORTS = {"sft": ("model", "adapter"), "draft": ("draft", "target", "answers.safetensors")}
+_EXPORTS = {"sft": ("model", "adapter"), "draft": ("draft", "target", ANSWERS)}
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> str:
@@ -52,7 +53,10 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, identity: dict[str, Any], overwrite: bool) -> Iterator[None]:
-        """Hold the folder for the run that `identity` describes. An earlier one must match."""
+        """Hold the folder for the run that `identity` describes. An earlier one must match.
+
+        Stored answers outlive a new start, if `identity[ANSWERS]` says that they would be the same.
+        """
         with locked(self.path, self.path / _LOCK):
             earlier = self._earlier()
             if earlier is not None and self.checkpoint.exists() and not overwrite:
@@ -63,7 +67,8 @@ class RunFolder:
                     "Add --overwrite, or use another --out."
                 )
             else:
-                for name in self._products():
+                same = identity.get(ANSWERS) == (earlier or {}).get(ANSWERS, False)
+                for name in self._products() - {ANSWERS if same else ""}:
                     _remove(self.path / name)
                 with self.publishing() as staging:
                     manifest = {"format_version": FORMAT_VERSION, "identity": identity}

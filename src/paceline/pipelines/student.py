@@ -28,6 +28,7 @@ class _Defaults(NamedTuple):
 
 # A CPU trains on so few tokens that a smaller, quicker draft ends up the better one.
 _DEFAULTS = {"cpu": _Defaults(4096, 512, 0.5, 2, 1, 4), "cuda": _Defaults(32_768, 4096, 1, 3, 3, 7)}
+_LONG_CPU_RUN = 250_000  # answer tokens
 _PARAMETERS_A_TOKEN = 100  # With fewer answer tokens than this allows, a new draft is weak.
 _REFRESH_SHARE = 0.2  # of a new draft's learning rate, and of the data that it needs
 _log = logging.getLogger(__name__)
@@ -41,11 +42,14 @@ class Student:
         answers: Answers,
         prompts: Sequence[list[int]],
         device: torch.device,
+        resuming: bool = False,
     ) -> None:
         """`prompts`, answered or not, help to choose the vocabulary, since answers quote them."""
         self.design, self.answers, self.device = design, answers, device
         self.settings = settings = design.settings
         self.defaults = _DEFAULTS[device.type]
+        if device.type == "cpu" and answers.tokens > _LONG_CPU_RUN:
+            self.defaults = self.defaults._replace(vocabulary=8192, row_tokens=1024)
         self.capacity = settings.capacity or self.defaults.row_tokens
         torch.manual_seed(settings.seed)
         self.draft = self._start(target, prompts).to(device, torch.float32)
@@ -54,7 +58,7 @@ class Student:
         steps = eagle3 if design.method == "eagle3" else {}
         self.objective = drafts.objective_for(self.draft, target, loss=settings.loss, **steps)
         self.target = None if answers.all_stored else on_device(target, device)
-        if not design.start:
+        if not (design.start or resuming):
             rows = answers.rows(self.capacity, settings.seed)
             drafts.prime(self.draft, self.objective.embedding, map(self._training_row, rows))
 
@@ -68,7 +72,7 @@ class Student:
     def _start(self, target: PreTrainedModel, prompts: Sequence[list[int]]) -> drafts.Draft:
         settings, method, defaults = self.settings, self.design.method, self.defaults
         if self.design.start:
-            return drafts.load_draft(self.design.start, target, own_embedding=False)
+            return drafts.load_draft(self.design.start, target, refresh=True)
         config = target.config.get_text_config()
         texts = chain((x.input_ids for x in self.answers.train), map(torch.tensor, prompts))
         size = settings.draft_vocab_size or defaults.vocabulary

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from paceline.pipelines.draft_run import run_draft
+from paceline.pipelines.machine import explaining_failures
 from paceline.pipelines.progress import Progress, silent
 from paceline.pipelines.recipe import DraftRecipe, SftRecipe, read_recipe
 from paceline.pipelines.run_folder import RunFolder
@@ -45,11 +44,7 @@ def train(
     for name in [*recipe.data, *(getattr(recipe, "eval_data", None) or ())]:
         if folder.path.is_relative_to(os.path.realpath(os.path.expanduser(name))):  # noqa: PTH111
             raise InputError(f"The run's own files would count as data. Put --out outside {name}.")
-    try:
+    with explaining_failures("Lower learning_rate, and start again.", _SAVING_MEMORY[recipe.kind]):
         if isinstance(recipe, DraftRecipe):
             return run_draft(recipe, source, folder, overwrite, progress)
         return run_sft(recipe, source.unquantized(), folder, overwrite, progress)
-    except FloatingPointError as error:
-        raise InputError(f"{error} Lower learning_rate, and start again.") from error
-    except torch.OutOfMemoryError as error:
-        raise InputError(f"The GPU ran out of memory. {_SAVING_MEMORY[recipe.kind]}") from error

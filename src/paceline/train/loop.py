@@ -81,7 +81,8 @@ def train(
         rate, seconds = rates[0][0]["lr"], started + elapsed - began
         yield Step(index + 1, progress, int(tokens), loss, grad_norm, rate, metrics, seconds)
         began = time.monotonic()
-        if schedule.progress(index + 1, elapsed + elapsed / (index + 1 - steps_done)) == 1:
+        another = seconds if index > steps_done else 0  # The first step may have compiled.
+        if schedule.progress(index + 1, elapsed + another) == 1:
             break  # Another step would overrun.
     model.zero_grad()
 

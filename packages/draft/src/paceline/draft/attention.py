@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from paceline.draft import compiling
-from paceline.draft.compiling import compiled_for_training
+from paceline.draft.compiling import compiled_for_training, compiled_on_gpu
 from paceline.seqpack import PackedBatch
 
 _HIDDEN = -1e30  # Finite, so that a query with no context in its window gives no NaN.
@@ -92,15 +92,17 @@ class DraftAttention:
 
 
 def uses_flex(q: Tensor) -> bool:
-    """FlexAttention has no backward pass on a CPU, and is dense unless it is compiled."""
-    return compiling.on_gpu(q) and torch.is_grad_enabled() and q.numel() > 0
+    """FlexAttention has no backward pass on a CPU."""
+    return compiling.on_gpu(q) and q.numel() > 0
 
 
-@compiled_for_training
+@compiled_on_gpu
 def _flex(
     q: Tensor, keys: Tensor, values: Tensor, own_scores: Tensor, mask: Any
 ) -> tuple[Tensor, Tensor]:
     """The context's scores enter the softmax beside the own ones as their log-sum-exp."""
+    torch._dynamo.mark_static(q, 2)  # The kernel needs its numbers of heads fixed.
+    torch._dynamo.mark_static(q, 3)
     rows, k, v = (x.transpose(0, 1)[None] for x in (q.flatten(2, 3).flatten(0, 1), keys, values))
     out, extra = flex_attention(
         rows, k, v, block_mask=mask, scale=1.0, enable_gqa=True, return_aux=AuxRequest(lse=True)

@@ -14,13 +14,13 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from paceline.draft.config import DraftConfig
+from paceline.draft.config import BlockConfig, DraftConfig
 from paceline.draft.formats import describe, interpret
 from paceline.draft.methods import build, embedding_of
 from paceline.draft.model import Draft
 from paceline.seqpack import InputError
 
-_EMBEDDING = "embed_tokens.weight"
+_WEIGHTS, _EMBEDDING = "model*.safetensors", "embed_tokens.weight"
 
 
 def save_draft(
@@ -78,23 +78,30 @@ def read_draft_config(folder: str | Path, target: PreTrainedConfig | None = None
         raise InputError(f"{file} has no {error.args[0]}.") from error
     except (ValueError, TypeError, AttributeError, StrictDataclassError) as error:
         raise InputError(f"{file} is damaged: {' '.join(str(error).split())}") from error
+    if not any(Path(folder).glob(_WEIGHTS)):
+        raise InputError(f"{folder} has no safetensors weights. Pickles are never loaded.")
+    if Path(folder, "mask_embedding.pt").exists():
+        raise InputError(f"{folder} needs its mask_embedding.pt. Pickles are never loaded.")
     return config
 
 
 def load_draft(
-    folder: str | Path, target: PreTrainedModel | None = None, *, own_embedding: bool = True
+    folder: str | Path, target: PreTrainedModel | None = None, *, refresh: bool = False
 ) -> Draft:
     """Load the speculators format or `LlamaForCausalLMEagle3`, on the CPU and in its stored dtype.
 
     With `target`, the two are checked to fit, and it supplies what the checkpoint leaves out. As in
-    vLLM, a stored embedding is kept if it is not the target's, unless `own_embedding` is off.
+    vLLM, a stored embedding is kept if it is not the target's. To `refresh` a draft is to train it
+    on: it then reads the target's embedding, and attends as vLLM will have it attend.
     """
     config = read_draft_config(folder, target.config if target else None)
     weights = _read_weights(Path(folder))
-    if (own := weights.pop(_EMBEDDING, None)) is not None and own_embedding:
+    if (own := weights.pop(_EMBEDDING, None)) is not None and not refresh:
         shared = embedding_of(target) if target else None
         if shared is None or not torch.equal(own.to(shared), shared):
             weights[_EMBEDDING] = own
+    if refresh and isinstance(config, BlockConfig):
+        config = config.as_served()
     with no_init_weights():
         draft = build(replace(config, own_embedding=_EMBEDDING in weights))
     if config.draft_vocab_size == config.layer.vocab_size:
@@ -109,10 +116,7 @@ def load_draft(
 
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:
-    if not (files := sorted(folder.glob("model*.safetensors"))):
-        raise InputError(f"{folder} has no safetensors weights. Pickles are never loaded.")
-    if (folder / "mask_embedding.pt").exists():
-        raise InputError(f"{folder} needs its mask_embedding.pt. Pickles are never loaded.")
+    files = folder.glob(_WEIGHTS)
     try:
         stored = {name: tensor for file in files for name, tensor in load_file(file).items()}
     except (OSError, SafetensorError) as error:

@@ -1,7 +1,7 @@
 """A draft's shape, worked out from its target's and checked against it."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from transformers import MistralConfig, PreTrainedConfig
@@ -77,6 +77,13 @@ class BlockConfig(DraftConfig):
 
     def is_causal(self, layer: int) -> bool:
         return self.windows[layer] is not None and not self.sliding_window_non_causal
+
+    def as_served(self) -> "BlockConfig":
+        """vLLM gives all of DFlash's layers one causality, so a mixed draft gets none."""
+        kinds = {self.is_causal(layer) for layer in range(len(self.windows))}
+        if True in kinds and (len(kinds) == 1 or self.method == "dspark"):
+            return self
+        return replace(self, sliding_window_non_causal=True)
 
 
 def default_taps(num_layers: int, method: Method = "eagle3") -> tuple[int, ...]:

@@ -54,6 +54,8 @@ def describe(
     if window := max(window or 0 for window in config.windows):
         kinds = ["sliding_attention" if window else "full_attention" for window in config.windows]
         layer |= {"layer_types": kinds, "sliding_window": window, "use_sliding_window": True}
+    if isinstance(config, BlockConfig) and (config := config.as_served()).sliding_window_non_causal:
+        layer["is_causal"] = False  # For DSpark, vLLM reads only this.
     own = {field.name for field in fields(config)} - {field.name for field in fields(DraftConfig)}
     own -= set(_MARKOV if config.method == "dflash" else ())
     taps_key = "eagle_" * (config.method == "eagle3") + "aux_hidden_state_layer_ids"
@@ -87,7 +89,8 @@ def interpret(description: dict[str, Any], target: PreTrainedConfig | None) -> D
     layer = description if flat else description["transformer_layer_config"]
     nested = layer.get("eagle_config") or {}  # vLLM reads these keys there, and no others.
     settings = layer | description | {key: nested[key] for key in _NESTED if key in nested}
-    for name, only in (_ONLY | {"target_hidden_size": layer["hidden_size"]}).items():
+    allowed = _ONLY | {"target_hidden_size": layer["hidden_size"], "is_causal": method == "eagle3"}
+    for name, only in allowed.items():
         if settings.get(name) not in (None, only):
             raise InputError(f"Its {name} is {settings[name]}. Paceline runs drafts with {only}.")
 
@@ -123,7 +126,8 @@ def interpret(description: dict[str, Any], target: PreTrainedConfig | None) -> D
         block_size=description["block_size"],
         mask_token_id=int(description["mask_token_id"]),
         sample_from_anchor=description.get("sample_from_anchor", False),
-        sliding_window_non_causal=description.get("sliding_window_non_causal", True),
+        sliding_window_non_causal=layer.get("is_causal") is False
+        or description.get("sliding_window_non_causal", method == "dflash"),
         **{key: description[key] for key in _MARKOV if method == "dspark" and key in description},
     )
 

@@ -92,7 +92,9 @@ def objective_for(draft: Draft, target: PreTrainedModel, **settings: Any) -> Dra
     if len(draft.vocabulary) < len(rows):
         rows = rows[draft.vocabulary.to(rows.device)]
     kind = Eagle3Objective if isinstance(draft, Eagle3) else BlockObjective
-    teacher = replace(head, weight=rows.to(like))
+    teacher = replace(
+        head, weight=rows.to(like.device, torch.bfloat16 if like.is_cuda else like.dtype)
+    )
     return kind(embedding_of(target).to(like.device), teacher, **settings)
 
 

@@ -72,7 +72,7 @@ class Batch:
             following = prompt[:, start + 1 : start + 1 + _PREFILL_TOKENS]
             span = Span.at([(slot, start)], tokens.shape[1], self.device)
             result = self.target(tokens, span, self.layer_caches, self.taps)
-            self._keep(completion, result, 0, span.length)
+            self._keep(completion, self._on_host(result), 0, span.length)
             if following.shape == tokens.shape:  # More of the prompt follows, for the draft too.
                 self._propose([slot], result, following, span, [span.length - 1])
         first = self._choose(result.final[:, -1:])
@@ -108,13 +108,13 @@ class Batch:
         result = self.target(tokens, span, self.layer_caches, self.taps)
         chosen = self._choose(result.final)
 
-        runs = []
+        runs, kept = [], self._on_host(result)
         for row, (slot, choices) in enumerate(zip(running, chosen.tolist(), strict=True)):
             guesses, completion = running[slot].guesses, running[slot].completion
             run = next((i for i, g in enumerate(guesses) if g != choices[i]), len(guesses))
             runs.append(run)
             completion.accepted.append(run)
-            self._keep(completion, result, row, self._commit(slot, choices[: run + 1]))
+            self._keep(completion, kept, row, self._commit(slot, choices[: run + 1]))
         self._propose(list(running), result, chosen, span, runs)
         return [r.completion for r in running.values()]
 
@@ -137,11 +137,15 @@ class Batch:
                 return taken
         return len(tokens)
 
-    def _keep(self, completion: Completion, result: Pass, row: int, count: int) -> None:
-        if self.decoding.keep_states is not None:
-            # Copies, since a view would keep the whole batch's states alive.
-            completion.taps.append(result.taps[row, :count].to("cpu", copy=True))
-            completion.final.append(result.final[row, :count].to("cpu", copy=True))
+    def _on_host(self, result: Pass) -> Pass | None:
+        """A pass's states, if they are to be kept."""
+        keeping = self.decoding.keep_states is not None
+        return Pass(result.final.cpu(), result.taps.cpu()) if keeping else None
+
+    def _keep(self, completion: Completion, states: Pass | None, row: int, count: int) -> None:
+        if states:  # Copies, since a view would keep the whole batch's states alive.
+            completion.taps.append(states.taps[row, :count].clone())
+            completion.final.append(states.final[row, :count].clone())
 
     def _propose(
         self, slots: list[int], result: Pass, next_tokens: Tensor, span: Span, last: list[int]
