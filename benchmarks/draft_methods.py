@@ -18,7 +18,7 @@ from paceline.pipelines.drafting import train_draft
 from paceline.pipelines.machine import default_device
 from paceline.pipelines.progress import silent
 from paceline.pipelines.prompts import load_prompts
-from paceline.pipelines.recipe import DraftSettings
+from paceline.pipelines.recipe import draft_settings
 from paceline.pipelines.source import Source
 from paceline.pipelines.student import Student
 from paceline.seqpack import Example, collate, read_prompts
@@ -38,8 +38,8 @@ def main(job: Any) -> None:
         unseen = [source.encode(prompt) for prompt in read_prompts(test, limit=job.limit)]
         written = engine.generate(unseen, Decoding(128, batch_size=job.limit, keep_states=taps))
         tests = [completion.as_example() for completion in written]
-        for method in get_args(Method):
-            design = Design.of(DraftSettings(method=method), source.config)
+        for method, primed in [*((name, True) for name in get_args(Method)), ("eagle3", False)]:
+            design = Design.of(draft_settings({"method": method}), source.config)
             kept = [taps.index(tap) for tap in design.taps]
 
             def narrowed(examples: Any, kept: list[int] = kept) -> list[Example]:
@@ -51,11 +51,12 @@ def main(job: Any) -> None:
             own = replace(
                 answers, train=narrowed(answers.train), held_out=narrowed(answers.held_out)
             )
-            student = Student(target, design, own, prompts, device)
+            student = Student(target, design, own, prompts, device, primed)
             train_draft(student, job.training, silent)
             batches = (collate([example], device) for example in narrowed(tests))
             length = acceptance_length(student.draft, student.objective, batches, job.guesses)
             row = {"test": test, "answer_tokens": answers.tokens, "method": method}
+            row |= {} if primed else {"primed": False}
             print(json.dumps(row | {"acceptance_length": round(length, 2)}), flush=True)
 
 
@@ -63,8 +64,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--sets", nargs="+", required=True)
-    parser.add_argument("--answering", type=float, default=90, help="seconds")
-    parser.add_argument("--training", type=float, default=40, help="seconds")
+    parser.add_argument("--answering", type=float, default=60, help="seconds")
+    parser.add_argument("--training", type=float, default=25, help="seconds")
     parser.add_argument("--limit", type=int, default=32, help="test prompts")
     parser.add_argument("--guesses", type=int, default=4)
     main(parser.parse_args())

@@ -85,7 +85,7 @@ def main(folder: Path, seconds: float | None) -> dict[str, float]:
 
     def warm_up(tick: Tick) -> None:
         tick()
-        for row in rows[:3]:
+        for row in rows[: 3 if GPU else 2]:
             step(row)
             tick()
 

@@ -68,6 +68,7 @@ def save_adapter(tmp_path, **settings):
     return adapted
 
 
+@pytest.mark.slow
 def test_a_draft_alone_picks_a_budget_says_its_data_is_too_little_and_can_be_run(tmp_path):
     report, log = draft("model", "--method", "dspark", "--template-argument", "opening=So")
     assert log.startswith(f"Budget: {report['budget_seconds'] // 60:.0f}m")
@@ -91,6 +92,7 @@ def test_a_draft_alone_picks_a_budget_says_its_data_is_too_little_and_can_be_run
     assert [stage["name"] for stage in measured["stages"]] == ["original", "engine", "draft"]
 
 
+@pytest.mark.slow
 def test_a_results_draft_is_refreshed_in_place_and_its_target_is_left_alone(tmp_path):
     result, target = (
         Optimized(tmp_path / "out", "original", 0, "dflash", {"opening": "So"}),
@@ -136,6 +138,8 @@ def test_an_adapter_that_would_change_nothing_is_refused(tmp_path):
     file = tmp_path / "adapter" / "adapter_model.safetensors"
     save_file({f"other.{name}": value for name, value in load_file(file).items()}, file)
     assert_refused(paceline("draft", "adapter", "--out", "out"), "does not fit its base model")
+    (tmp_path / "sft.yaml").write_text("{model: adapter, data: prompts.jsonl, lora: {rank: 2}}")
+    assert_refused(paceline("train", "sft.yaml", "--out", "out"), "name the merged model")
     (tmp_path / "model").rename(tmp_path / "moved")
     assert_refused(paceline("draft", "adapter", "--out", "out"), "adapter_config.json")
 
@@ -161,6 +165,31 @@ def test_experts_and_a_multimodal_gemma_get_a_draft(tmp_path, family, method):
     train(f"model={family}", f"method={method}", "states_gb=0", "loss=kl", "steps=12")
     first, *_, last = metrics(tmp_path / "run")
     assert last["loss"] < first["loss"]
+
+
+@pytest.mark.slow
+def test_another_tools_quantized_checkpoint_is_a_target_with_its_rounded_weights(tmp_path):
+    model, tokens = Source.open("model").load(), torch.tensor(tiny.token_prompts(9))
+    quantize(model)
+    save_quantized(model, "other")
+    tiny.tokenizer().save_pretrained("other")
+    config = json.loads((file := tmp_path / "other" / "config.json").read_text())
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["dynamic"] = False
+    file.write_text(json.dumps(config))
+    served = Source.open("other").load_served()
+    torch.testing.assert_close(served(tokens).logits, model(tokens).logits, atol=1e-4, rtol=0)
+    assert train("model=other", "states_gb=0")["target"] == str(tmp_path / "other")
+
+    file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
+    assert_refused(paceline("draft", "other", "--out", "out"), "quantized with awq")
+
+
+@pytest.mark.slow
+def test_a_multimodal_gemmas_result_is_measured_beside_transformers(tmp_path):
+    tiny.save(tmp_path / "gemma", "gemma4", max_position_embeddings=48)
+    draft("gemma")
+    measured, _ = run("bench", "out", "--data", "prompts.jsonl", "--limit", 1)
+    assert measured["kl"] < 1e-5
 
 
 def test_states_stay_within_their_size_and_the_rest_are_computed_to_the_same_loss(tmp_path):

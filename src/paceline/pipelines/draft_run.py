@@ -73,7 +73,9 @@ def run_draft(
         answers = given or Answers.load(folder.path / ANSWERS)
         answers = replace(answers, prompts_ran_out=bool(given) or len(prompts) < recipe.prompts)
         progress("Training", 0)
-        student = Student(target, design, answers, prompts, device, folder.checkpoint.exists())
+        student = Student(
+            target, design, answers, prompts, device, prime=not folder.checkpoint.exists()
+        )
         notice = student.shortage("Raise prompts")
 
         def export() -> None:

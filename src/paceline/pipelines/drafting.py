@@ -63,6 +63,7 @@ def write_draft(
 def train_draft(student: Student, seconds: float, progress: Progress) -> Training:
     """Leave the student with the weights that did best on the held-out answers."""
     started, tokens = time.monotonic(), 0
+    notice = student.shortage("Raise the budget")
     losses: list[float] = []
     curve: list[Evaluation] = []
     best: list[torch.Tensor] = []
@@ -76,25 +77,19 @@ def train_draft(student: Student, seconds: float, progress: Progress) -> Trainin
     cost = time.monotonic() - started
     fewest, most = _EVALUATIONS
     evaluations = min(max(int(seconds * _EVALUATING_SHARE / cost), fewest), most)
-    schedule = Schedule(
-        _MOST_EPOCHS * student.rows_per_pass, max(seconds - cost - min(cost, 10), 1.0)
-    )
-    for step in student.steps(schedule):
+    left = max(seconds - cost - min(cost, 10), 1.0)  # The first evaluation may have compiled.
+    for step in student.steps(Schedule(_MOST_EPOCHS * student.rows_per_pass, left)):
         losses.append(step.loss)
         tokens += step.tokens
         if len(curve) < evaluations and step.progress >= len(curve) / evaluations:
             evaluate()
-        note = f"step {step.step:,}, loss {step.loss:.2f}, "
-        progress(
-            _STAGE, step.progress, f"{note}held-out acceptance {curve[-1].acceptance_length:.2f}"
-        )
+        note = f"step {step.step:,}, loss {step.loss:.2f}, {_shown(curve[-1])}"
+        progress(_STAGE, step.progress, note)
     evaluate()
     for weight, value in zip(student.trained, best, strict=True):
         weight.data.copy_(value)
     kept = _best(curve)
-    progress(
-        _STAGE, 1, f"kept step {kept.step:,}, held-out acceptance {kept.acceptance_length:.2f}"
-    )
+    progress(_STAGE, 1, f"kept step {kept.step:,}, {_shown(kept)}")
     return Training(
         method=student.design.method,
         answers=len(student.answers.train),
@@ -106,8 +101,12 @@ def train_draft(student: Student, seconds: float, progress: Progress) -> Trainin
         guesses=student.guesses,
         held_out=curve,
         kept_step=kept.step,
-        too_little_data=student.shortage("Raise the budget"),
+        too_little_data=notice,
     )
+
+
+def _shown(point: Evaluation) -> str:
+    return f"held-out acceptance {point.acceptance_length:.2f}"
 
 
 def _best(curve: list[Evaluation]) -> Evaluation:

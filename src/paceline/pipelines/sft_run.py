@@ -15,7 +15,7 @@ from paceline.pipelines.recipe import SftRecipe
 from paceline.pipelines.run_folder import RunFolder
 from paceline.pipelines.source import Source
 from paceline.pipelines.trainee import Trainee
-from paceline.seqpack import sft_objective
+from paceline.seqpack import InputError, sft_objective
 
 # A run goes on under new values of these. Any other change makes it another run.
 _ADJUSTABLE = {"steps", "epochs", "eval_every", "save_every", "activation_checkpointing"}
@@ -36,6 +36,8 @@ class Trained:
 def run_sft(
     recipe: SftRecipe, source: Source, folder: RunFolder, overwrite: bool, progress: Progress
 ) -> Trained:
+    if source.base and recipe.lora:  # The new adapter would name a base that lacks the first.
+        raise InputError(f"{source.name} is an adapter. To add another, name the merged model.")
     feed = Feed.load(recipe, source, progress)
     folder.check([*feed.train.files, *feed.held_out.files])
     progress("Loading the model")

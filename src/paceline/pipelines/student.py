@@ -42,7 +42,7 @@ class Student:
         answers: Answers,
         prompts: Sequence[list[int]],
         device: torch.device,
-        resuming: bool = False,
+        prime: bool = True,
     ) -> None:
         """`prompts`, answered or not, help to choose the vocabulary, since answers quote them."""
         self.design, self.answers, self.device = design, answers, device
@@ -58,7 +58,7 @@ class Student:
         steps = eagle3 if design.method == "eagle3" else {}
         self.objective = drafts.objective_for(self.draft, target, loss=settings.loss, **steps)
         self.target = None if answers.all_stored else on_device(target, device)
-        if not (design.start or resuming):
+        if prime and not design.start:
             rows = answers.rows(self.capacity, settings.seed)
             drafts.prime(self.draft, self.objective.embedding, map(self._training_row, rows))
 

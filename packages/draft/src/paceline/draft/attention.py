@@ -46,7 +46,7 @@ class DraftAttention:
             first = self.start[:, None].expand(-1, slots)
             if window:
                 first = first.maximum(self.last[:, None] + places + 2 - window)
-            self.masks[key] = (self._block_mask if uses_flex(q) else self._dense_masks)(first)
+            self.masks[key] = (self._block_mask if _uses_flex(q) else self._dense_masks)(first)
 
         q = q.unflatten(2, (context[0].shape[1], -1))  # [drafts, slots, kv heads, group, size]
         q, scores = q * q.shape[-1] ** -0.5, q[..., :0]
@@ -54,19 +54,15 @@ class DraftAttention:
             distance = places[:, None] - torch.arange(ahead, device=q.device)
             seen = (distance.abs() < (window or ahead)) & ((distance >= 0) | (not causal))
             scores = _own_scores(q, own[0], seen)
-        mix = _flex if uses_flex(q) else self._one_by_one
+        mix = _flex if _uses_flex(q) else self._one_by_one
         out, weights = mix(q, *context, scores, self.masks[key])
         return (_add_own(out, weights, own[1]) if own else out).flatten(2, 3)
 
     def _dense_masks(self, first: Tensor) -> list[Tensor]:
         keys = torch.arange(sum(self.lengths), device=first.device).split(self.lengths)
         bounds = zip(first.split(self.counts), self.last.split(self.counts), keys, strict=True)
-        return [  # each [drafts, slots, 1, length]
-            torch.where((at >= low[..., None]) & (at <= high[:, None, None]), 0, _HIDDEN)[
-                :, :, None
-            ]
-            for low, high, at in bounds
-        ]
+        seen = ((at >= low[..., None]) & (at <= high[:, None, None]) for low, high, at in bounds)
+        return [torch.where(x, 0, _HIDDEN).unsqueeze(2) for x in seen]  # [drafts, slots, 1, length]
 
     def _one_by_one(
         self, q: Tensor, keys: Tensor, values: Tensor, own_scores: Tensor, masks: list[Tensor]
@@ -91,7 +87,7 @@ class DraftAttention:
         return create_block_mask(seen, None, None, len(low), sum(self.lengths), first.device)
 
 
-def uses_flex(q: Tensor) -> bool:
+def _uses_flex(q: Tensor) -> bool:
     """FlexAttention has no backward pass on a CPU."""
     return compiling.on_gpu(q) and q.numel() > 0
 

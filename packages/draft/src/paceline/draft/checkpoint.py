@@ -45,22 +45,23 @@ def save_draft(
         weights["d2t"] = draft.d2t.cpu()
         weights["t2d"] = torch.isin(torch.arange(config.layer.vocab_size), draft.vocabulary.cpu())
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    description = describe(config, str(verifier), target.config, speculative_tokens) | {
-        "dtype": dtype
-    }
-    (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
+    description = describe(config, str(verifier), target.config, speculative_tokens)
+    _write_config(folder, description | {"dtype": dtype})
     # safetensors leaves a file to its owner alone, which would shut out a server's account.
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
 def point_draft_at(folder: str | Path, verifier: str | Path, speculative_tokens: int) -> None:
     """Change the target and the number of guesses that a saved draft names for `vllm serve`."""
-    file = Path(folder, "config.json")
-    description = json.loads(file.read_bytes())
+    description = json.loads(Path(folder, "config.json").read_bytes())
     serving = description["speculators_config"]
     serving["verifier"]["name_or_path"] = str(verifier)
     serving["proposal_methods"][0]["speculative_tokens"] = speculative_tokens
-    file.write_text(json.dumps(description, indent=2) + "\n")
+    _write_config(Path(folder), description)
+
+
+def _write_config(folder: Path, description: object) -> None:
+    (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
 
 
 def read_draft_config(folder: str | Path, target: PreTrainedConfig | None = None) -> DraftConfig:
