@@ -187,6 +187,7 @@ def in_layer(**changes):
         (lambda c: c | {"speculators_model_type": "peagle"}, None, "holds a peagle model"),
         (without("speculators_model_type"), None, "holds a DSparkDraftModel model"),
         (without("mask_token_id"), None, "has no mask_token_id"),
+        (lambda c: c | {"draft_vocab_size": "n/a"}, None, "is damaged"),
         (lambda c: [c], None, "is damaged"),
         (None, without("d2t"), "For d2t"),
         (None, lambda w: w | {"d2t": torch.arange(1, 258, 3)}, "must hold offsets"),

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_VARIANTS = 64  # Past torch's own limit of 8, FlexAttention would go on as dense attention.
+# Past torch's own limit of 8 variants, FlexAttention would go on as dense attention.
+_OPTIONS: dict[str, Any] = {"dynamic": True, "recompile_limit": 64}
 
 
 def compiled_on_gpu(function: Function, wanted: Callable[[], bool] = lambda: True) -> Function:
     """Compile `function` for any number of rows, where its first tensor is on a GPU."""
-    compiled = cache(lambda: torch.compile(function, dynamic=True, recompile_limit=_VARIANTS))
+    compiled = cache(lambda: torch.compile(function, **_OPTIONS))
 
     @wraps(function)
     def call(*arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """A draft's `config.json`, read as vLLM reads it."""
 
 from dataclasses import fields
+from operator import index
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -107,7 +108,7 @@ def interpret(description: dict[str, Any], target: PreTrainedConfig | None) -> D
             layer["sliding_window"] if kind == "sliding_attention" else otherwise
             for kind in kinds[: shape.num_hidden_layers]
         ),
-        "draft_vocab_size": description.get("draft_vocab_size") or shape.vocab_size,
+        "draft_vocab_size": index(description.get("draft_vocab_size") or shape.vocab_size),
     }
     if method == "eagle3":
         return Eagle3Config(
@@ -122,9 +123,9 @@ def interpret(description: dict[str, Any], target: PreTrainedConfig | None) -> D
     return BlockConfig(
         **shared,
         qk_norm=True,
-        taps=tuple(sorted(description["aux_hidden_state_layer_ids"])),
-        block_size=description["block_size"],
-        mask_token_id=int(description["mask_token_id"]),
+        taps=tuple(sorted(map(index, description["aux_hidden_state_layer_ids"]))),
+        block_size=index(description["block_size"]),
+        mask_token_id=index(description["mask_token_id"]),
         sample_from_anchor=description.get("sample_from_anchor", False),
         sliding_window_non_causal=layer.get("is_causal") is False
         or description.get("sliding_window_non_causal", method == "dflash"),
@@ -134,7 +135,7 @@ def interpret(description: dict[str, Any], target: PreTrainedConfig | None) -> D
 
 def _eagle3_taps(settings: dict[str, Any], target: PreTrainedConfig | None) -> tuple[int, ...]:
     if taps := settings.get("eagle_aux_hidden_state_layer_ids") or settings.get("layer_ids"):
-        return tuple(sorted(taps))
+        return tuple(sorted(map(index, taps)))
     if target is None:
         raise InputError("It names no eagle_aux_hidden_state_layer_ids. Load it with its target.")
     return default_taps(target.get_text_config().num_hidden_layers)
