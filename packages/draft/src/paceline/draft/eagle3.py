@@ -18,6 +18,8 @@ class Eagle3(Draft):
         super().__init__(config, paired=True)
         self.input_norm = Norm(config, self.fc.in_features) if config.norm_before_fc else None
         self.fc_norm = nn.ModuleList(Norm(config) for _ in config.taps if config.fc_norm)
+        # `fc` can learn any scale that they could, and its inputs then need no gradient.
+        self.fc_norm.requires_grad_(False)
 
     @compiled_for_training
     def combine(self, taps: Tensor) -> Tensor:
