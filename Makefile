@@ -3,6 +3,7 @@ UV_VERSION := 0.14.0
 TOOLS := .tools/uv-$(UV_VERSION)
 UV := $(TOOLS)/bin/uv
 SPECULATORS := .tools/speculators
+TEST_PYTHON := $(or $(UV_PYTHON),3.12)
 RUN := $(UV) run --no-sync
 EXPORT := $(UV) export --quiet --all-packages --all-extras --no-emit-workspace \
 	--no-hashes --no-header --no-annotate
@@ -10,7 +11,7 @@ EXPORT := $(UV) export --quiet --all-packages --all-extras --no-emit-workspace \
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_OUT := out/demo
 
-.PHONY: demo install install-test lint peers pins test test-fast test-gpu
+.PHONY: demo install install-test lint peers pins quant-peers test test-fast test-gpu
 
 demo: install
 	$(RUN) paceline optimize $(DEMO_MODEL) --out $(DEMO_OUT) --budget 10m --overwrite
@@ -27,6 +28,7 @@ test-gpu: install peers
 	$(RUN) python benchmarks/shapes.py --model qwen3-8b
 	$(RUN) python benchmarks/sft_step.py qwen3-8b --lora --steps 20 --only paceline trainer-padded
 	$(RUN) python benchmarks/draft_step.py qwen3-8b --rows 4096 --methods eagle3 dflash dspark
+	$(RUN) python benchmarks/distill_step.py qwen3-8b --tokens 4096 --steps 10
 
 lint: install
 	$(RUN) ruff check
@@ -43,14 +45,20 @@ pins: $(UV)
 install: $(UV)
 	$(UV) sync --inexact
 
+# Megatron needs Python 3.12. uv downloads one if there is none.
 install-test: $(UV) peers
-	$(UV) sync --inexact --extra vllm
+	$(UV) sync --inexact --python '$(TEST_PYTHON)' --extra vllm --extra megatron
 
 # speculators needs an older transformers, so it has an environment of its own.
 peers: $(UV)
 	$(UV) venv --quiet --allow-existing $(SPECULATORS)
 	$(UV) pip install --quiet --no-compile-bytecode --python $(SPECULATORS) \
 		speculators==0.9.0 $$(grep -o '^torch==[^ ]*' pins.txt)
+
+quant-peers: $(UV)
+	$(UV) venv --quiet --allow-existing .tools/llmcompressor
+	$(UV) pip install --quiet --no-compile-bytecode --python .tools/llmcompressor \
+		llmcompressor==0.15.0 $$(grep -o '^torch==[^ ]*' pins.txt)
 
 # Debian's Python may lack venv, and an active uv environment lacks pip.
 $(UV):

@@ -31,7 +31,7 @@ def answers(optimized):
 
 def test_the_report_holds_a_close_target_a_draft_that_learned_and_a_fast_length(optimized):
     report = json.loads((optimized / "report.json").read_text())
-    names = {"target", "draft", "paceline.json", "report.json", "report.html"}
+    names = {"target", "draft", "paceline.json", "report.json", "report.html", "quantization.json"}
     assert {path.name for path in optimized.iterdir()} == names
     assert 0 < report["kl"] < 0.02
     assert report["training"]["losses"][-1] < report["training"]["losses"][0]

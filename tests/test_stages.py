@@ -10,7 +10,16 @@ from paceline.pipelines.progress import silent
 from paceline.pipelines.prompts import load_prompts
 from paceline.pipelines.source import Source
 from paceline.pipelines.timing import transformers_generate
-from paceline.report import Measurement, Report, Speculation, Training, stage_gains, write_report
+from paceline.report import (
+    LayerShare,
+    Measurement,
+    Quantization,
+    Report,
+    Speculation,
+    Training,
+    stage_gains,
+    write_report,
+)
 from paceline.specdecode import Decoding, EmbeddedEngine
 
 
@@ -73,9 +82,10 @@ def test_the_page_is_self_contained_and_keeps_users_text_as_text(tmp_path):
     conditions = "CPU", "float32", True, 1, 8, 0.0
     measured = Measurement(*figures, stage_gains(speeds), 1, tried, *conditions)
     training = Training("eagle3", 1, 2, 0, 3, 4, [2.0, 1.0], 3, [], 2, None)
-    write_report(
-        Report(hostile, hostile, "int8", hostile, 60, 50, 1, 0, training, measured), tmp_path
-    )
+    layers = [LayerShare(hostile, 1.0)]
+    target = Quantization("int8", False, 0.01, 0.02, 0.9, 5, 2, 1, [], layers, [], False, 3.0)
+    report = Report(hostile, hostile, "int8", hostile, 60, 50, 1, 0, target, training, measured)
+    write_report(report, tmp_path)
 
     tags, links, text = [], [], []
 

@@ -23,13 +23,12 @@ ENVIRONMENT = {
 }
 
 
-def decode(model, speculative_config, prompts, max_tokens):
-    os.environ.update(ENVIRONMENT)
+def start(model, speculative_config=None):
     import stand_ins
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
     stand_ins.install()
-    llm = LLM(
+    return LLM(
         model,
         speculative_config=speculative_config,
         dtype="float32",
@@ -40,6 +39,13 @@ def decode(model, speculative_config, prompts, max_tokens):
         kv_cache_memory_bytes=2**29,
         kernel_config={"enable_jit_warmup": False},
     )
+
+
+def decode(model, speculative_config, prompts, max_tokens):
+    os.environ.update(ENVIRONMENT)
+    from vllm import SamplingParams
+
+    llm = start(model, speculative_config)
     greedy = SamplingParams(temperature=0, max_tokens=max_tokens)
     outputs = llm.generate([{"prompt_token_ids": p} for p in prompts], greedy, use_tqdm=False)
     metrics = {m.name.removeprefix("vllm:spec_decode_num_"): m for m in llm.get_metrics()}

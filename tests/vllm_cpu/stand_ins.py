@@ -5,6 +5,7 @@ metrics stay vLLM's own. So this shows that formats and maths agree, and nothing
 """
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +18,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
+from vllm.v1.attention.backends import cpu_attn
 
 
-class Int8Weights(linear.MPLinearKernel):
+class IntegerWeights(linear.MPLinearKernel):
     """Dequantizes the tensors that vLLM's loader filled, with vLLM's own unpacking."""
 
     @classmethod
@@ -28,21 +30,36 @@ class Int8Weights(linear.MPLinearKernel):
 
     @classmethod
     def can_implement(cls, c):
-        by_channel = c.group_size == -1 and not c.zero_points
-        return by_channel and c.weight_type == scalar_types.uint8b128, "INT8 by channel only"
+        kinds = scalar_types.uint8b128, scalar_types.uint4b8
+        return c.weight_type in kinds and not c.zero_points, "symmetric INT8 and INT4 only"
 
     def process_weights_after_loading(self, layer):
         packed, scale, _ = self._get_weight_params(layer)
         kind = self.config.weight_type
         levels = unpack_quantized_values_into_int32(packed.data, kind, packed_dim=1) - kind.bias
-        self.dense = levels * scale.data
+        self.dense = levels * scale.data.repeat_interleave(levels.shape[1] // scale.shape[1], 1)
 
     def apply_weights(self, layer, x, bias=None):
         return F.linear(x, self.dense, bias)
 
 
-def write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
+def int8_tokens(x, scale, zero_point, symmetric):
+    assert (scale, symmetric) == (None, True)
+    steps = x.abs().amax(-1, keepdim=True) / 127
+    return (x / steps).nan_to_num().round().to(torch.int8), steps, None
+
+
+def int8_product(prepared, levels, out, steps, _, __, bias):
+    return out.copy_(F.linear(levels * steps, prepared.dense.T, bias))
+
+
+def write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **options):
     """A cache is `[block, head, place in block, size]`. A negative slot marks padding."""
+    if key_cache.itemsize == 1:
+        key, value = (
+            (x / options[scale]).clamp(-448, 448).to(torch.float8_e4m3fn).view(key_cache.dtype)
+            for x, scale in ((key, "k_scale"), (value, "v_scale"))
+        )
     for row, slot in enumerate(slot_mapping[: len(key)].tolist()):
         if slot >= 0:
             block, place = divmod(slot, key_cache.shape[2])
@@ -60,6 +77,9 @@ def paged_attention(*, query, output, block_table, seq_lens, query_start_loc, sc
             options[name][pages].transpose(0, 1).flatten(1, 2)[:, :length]
             for name in ("key_cache", "value_cache")
         )
+        if keys.itemsize == 1:
+            keys = keys.view(torch.float8_e4m3fn).float() * options["k_scale"]
+            values = values.view(torch.float8_e4m3fn).float() * options["v_scale"]
         past = length - (stop - first)
         mask = torch.ones(stop - first, length, dtype=torch.bool)
         if options["causal"]:
@@ -92,7 +112,18 @@ def _rms_norm(x, weight, eps):
 
 
 def install():
-    linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [Int8Weights]
+    linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [IntegerWeights]
+    linear._POSSIBLE_FP8_KERNELS[PlatformEnum.CPU] = [linear.PerTensorTorchFp8LinearKernel]
+    linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [linear.EmulationNvFp4LinearKernel]
+    _cpu_ops.onednn_scaled_int8_quant = int8_tokens
+    _cpu_ops.create_onednn_scaled_mm = lambda weight, scale, *_: SimpleNamespace(
+        n=weight.shape[1], dense=weight * scale.reshape(1, -1)
+    )
+    _cpu_ops.onednn_scaled_mm = int8_product
+    torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, _: out.copy_(
+        (x / scale).clamp(-448, 448)
+    )
+    cpu_attn._get_attn_isa = lambda *_, **__: "vec"
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = paged_attention
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None

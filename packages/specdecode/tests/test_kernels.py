@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.specdecode.kernels import cpu_attention, portable_attention
-from paceline.specdecode.kernels.cpu_matmul import matmul, to_panels
+from paceline.specdecode.kernels.cpu_matmul import int4_matmul, matmul, to_int4_panels, to_panels
 
 DTYPES = [torch.int8, torch.bfloat16, torch.float16, torch.float32]
 
@@ -77,31 +77,50 @@ def run_python(code, **environment):
     subprocess.run([sys.executable, "-c", code], env=os.environ | environment, check=True)
 
 
+@pytest.mark.parametrize(("rows", "width", "group"), [(1, 45, 32), (5, 64, 64), (13, 70, 128)])
+def test_the_int4_matmul_equals_torchs_whatever_the_batch(rows, width, group):
+    x, scales = torch.randn(rows, 256), torch.randn(width, 256 // group) / 100
+    levels = torch.randint(-8, 8, (width, 256), dtype=torch.int8)
+    stored = to_int4_panels(levels, scales)
+    result = int4_matmul(x, *stored)
+    expected = x @ (levels * scales.repeat_interleave(group, 1)).T
+    torch.testing.assert_close(result[:, :width], expected)
+    assert torch.equal(int4_matmul(x[-1:], *stored), result[-1:])
+    assert stored[0].nbytes == -(-width // 32) * 32 * 256 / 2
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton exists on Linux only")
 def test_the_triton_matmul_equals_torchs_under_the_interpreter():
     code = """
 import torch
-from paceline.specdecode.kernels.ops import int8_matmul
+from paceline.specdecode.kernels.ops import integer_matmul
 torch.manual_seed(0)
 for rows, depth, width in (1, 200, 45), (70, 64, 130):
     x, scale = torch.randn(rows, depth), torch.rand(width) / 100
     weight = torch.randint(-128, 128, (width, depth), dtype=torch.int8)
     expected = x @ weight.float().T * scale
-    torch.testing.assert_close(int8_matmul(x, weight, scale), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(integer_matmul(x, weight, scale), expected, atol=1e-4, rtol=1e-4)
+for rows, depth, width, group in (1, 256, 45, 128), (70, 256, 130, 128), (3, 96, 20, 32):
+    x, scale = torch.randn(rows, depth), torch.randn(width, depth // group)
+    levels = torch.randint(-8, 8, (width, depth))
+    packed = (levels[:, ::2] + 8 + 16 * (levels[:, 1::2] + 8)).byte()
+    expected = x @ (levels * scale.repeat_interleave(group, 1)).T
+    torch.testing.assert_close(integer_matmul(x, packed, scale), expected, atol=1e-3, rtol=1e-4)
 """
     run_python(code, TRITON_INTERPRET="1")
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton exists on Linux only")
-def test_the_triton_matmul_compiles_for_an_h100():
+@pytest.mark.parametrize(("weight", "group"), [("*i8", 0), ("*u8", 128)])
+def test_the_triton_matmul_compiles_for_an_h100(weight, group):
     import triton
     from triton.backends.compiler import GPUTarget
 
     from paceline.specdecode.kernels.triton_matmul import kernel
 
-    types = {"x": "*bf16", "weight": "*i8", "scale": "*fp32", "out": "*bf16", "rows": "i32"}
-    sizes = dict(zip(kernel.arg_names[5:], (6144, 4096, 16, 32, 128), strict=True))
+    types = {"x": "*bf16", "weight": weight, "scale": "*fp32", "out": "*bf16", "rows": "i32"}
+    sizes = dict(zip(kernel.arg_names[5:], (6144, 4096, group, 16, 32, 128), strict=True))
     source = triton.compiler.ASTSource(kernel, types | dict.fromkeys(sizes, "constexpr"), sizes)
     assert "mma" in triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
 
@@ -118,7 +137,7 @@ import re
 from numba import float32, int8, int64, types
 from paceline.specdecode.kernels.tile import multiply
 rows = types.Tuple([float32[::1], int64, int64])
-signature = rows, types.Tuple([int8[::1], int64, int64, int64]), rows, int64, int64
+signature = rows, types.Tuple([int8[::1], int64, int64, int64]), rows, int64, int64, types.none
 multiply.compile(signature)
 code = multiply.inspect_asm(signature)
 assert re.search("vpmovsxbd.*%{register}", code) and re.search("vfmadd.*%{register}", code)

@@ -2,7 +2,7 @@
 
 import typer
 
-from paceline.cli.optimizing import draft, optimize
+from paceline.cli.optimizing import draft, optimize, quantize
 from paceline.cli.serving import bench, generate
 from paceline.cli.training import pack, train
 
@@ -13,7 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (optimize, draft, generate, bench, pack, train):
+for command in (optimize, quantize, draft, generate, bench, pack, train):
     app.command()(command)
 
 

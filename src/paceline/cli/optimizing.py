@@ -4,7 +4,7 @@ import json
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -37,6 +37,48 @@ Budget = Annotated[
     Option(metavar="TIME", help="For the whole run, as in 10m. By default it suits the model."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
+Format = Annotated[
+    Literal["int8", "w8a8", "int4", "fp8", "nvfp4"] | None,
+    Option(help="By default the smallest that the device runs and that meets the KL limit."),
+]
+KvCache = Annotated[bool, Option("--kv-cache", help="Calibrate an FP8 KV cache too.")]
+Keep = Annotated[
+    list[str] | None, Option(metavar="PATTERN", help="Layers to leave in floats: '*.layers.0.*'.")
+]
+MaxKl = Annotated[
+    float | None, Option(help="In nats a token. By default 0.02 for 8 bits, and 0.1 for 4.")
+]
+Recover = Annotated[bool, Option("--recover", help="Go on lowering the KL below its limit.")]
+
+
+def quantize(
+    model: Model,
+    out: Out,
+    format: Format = None,
+    kv_cache: KvCache = False,
+    keep: Keep = None,
+    max_kl: MaxKl = None,
+    recover: Recover = False,
+    modelopt: Annotated[
+        bool, Option("--modelopt", help="Add a copy in ModelOpt's layout.")
+    ] = False,
+    data: Data = None,
+    columns: Columns = None,
+    template_arguments: TemplateArguments = None,
+    budget: Budget = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Quantize MODEL, and keep its KL from the original within a limit."""
+    result = _run("quantize", locals())
+    if as_json:
+        print(json.dumps(result.as_dict()))
+        return
+    print("\n".join(result.quantization.summary), "\n\nShare of the KL  Layer", sep="")
+    for row in result.quantization.sensitive_layers:
+        kept = "  kept in floats" * (row.layer in result.quantization.float_layers)
+        print(f"{row.share:15.1%}  {row.layer}{kept}")
+    _print_ending(result.too_long_prompts, f"Target: {result.target}", result.serve_command)
 
 
 def optimize(
@@ -45,6 +87,11 @@ def optimize(
     data: Data = None,
     columns: Columns = None,
     template_arguments: TemplateArguments = None,
+    format: Format = None,
+    kv_cache: KvCache = False,
+    keep: Keep = None,
+    max_kl: MaxKl = None,
+    recover: Recover = False,
     method: Method = None,
     start: Start = None,
     states_gb: StatesGb = None,
@@ -53,27 +100,11 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Quantize MODEL, train a draft that matches it, and measure both."""
-    started, seconds = time.monotonic(), None if budget is None else parse_duration(budget)
-    with running(), StageDisplay() as progress:
-        from paceline import pipelines
-
-        report = pipelines.optimize(
-            model,
-            out,
-            data=data,
-            columns=pairs(columns),
-            template_arguments=typed_pairs(template_arguments),
-            method=method,
-            start=start,
-            states_gb=states_gb,
-            budget=seconds,
-            overwrite=overwrite,
-            progress=progress,
-            started=started,
-        )
+    report = _run("optimize", locals())
     if as_json:
         print(json.dumps(report.as_dict()))
         return
+    print("\n".join(report.quantization.summary))
     print_measurement(report.measurement)
     _print_ending(report.too_long_prompts, f"Report: {out / 'report.html'}", report.serve_command)
 
@@ -93,25 +124,7 @@ def draft(
     as_json: Json = False,
 ) -> None:
     """Train a draft for MODEL as it is, quantized or not."""
-    started, seconds = time.monotonic(), None if budget is None else parse_duration(budget)
-    with running(), StageDisplay() as progress:
-        from paceline import pipelines
-
-        result = pipelines.draft(
-            model,
-            out,
-            data=data,
-            columns=pairs(columns),
-            template_arguments=typed_pairs(template_arguments),
-            method=method,
-            start=start,
-            loss=loss,
-            states_gb=states_gb,
-            budget=seconds,
-            overwrite=overwrite,
-            progress=progress,
-            started=started,
-        )
+    result = _run("draft", locals())
     if as_json:
         print(json.dumps(asdict(result)))
         return
@@ -122,6 +135,18 @@ def draft(
         print(f"{tried.speculative_tokens:7}{figures}{mark}")
     print(f"Held-out prompts timed: {result.speculation[0].prompts}")
     _print_ending(result.too_long_prompts, f"Draft:  {result.draft}", result.serve_command)
+
+
+def _run(pipeline: str, options: dict[str, Any]) -> Any:
+    """Call the function of that name, whose arguments are the command's options."""
+    given = {name: x for name, x in options.items() if x is not None and name != "as_json"}
+    readers = {"budget": parse_duration, "columns": pairs, "template_arguments": typed_pairs}
+    given |= {name: read(given[name]) for name, read in readers.items() if name in given}
+    started = time.monotonic()
+    with running(), StageDisplay() as progress:
+        from paceline import pipelines
+
+        return getattr(pipelines, pipeline)(**given, progress=progress, started=started)
 
 
 def _print_ending(too_long_prompts: int, product: str, serve_command: str) -> None:

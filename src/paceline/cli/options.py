@@ -10,7 +10,9 @@ from typer import Argument, BadParameter, Option
 
 DATA = "A JSON, JSON Lines, Parquet, CSV or text file, a folder, a glob or a Hub dataset."
 MODEL = "A Hugging Face name, or a folder."
-Folder = Annotated[Path, Argument(metavar="DIR", help="A folder that `optimize` or `draft` wrote.")]
+Folder = Annotated[
+    Path, Argument(metavar="DIR", help="A folder that `optimize`, `quantize` or `draft` wrote.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 NoDraft = Annotated[bool, Option("--no-draft", help="Decode one token at a time.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]

@@ -61,7 +61,7 @@ def train(
     overwrite: Annotated[bool, Option("--overwrite", help="Delete an earlier run.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune a model, or train a draft. A stopped run goes on from its last checkpoint."""
+    """Fine-tune or distil a model, or train a draft. A stopped run goes on from its checkpoint."""
     with running(), StageDisplay() as progress:
         from paceline import pipelines
 

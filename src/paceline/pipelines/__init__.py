@@ -6,16 +6,20 @@ from paceline.pipelines.draft_run import TrainedDraft
 from paceline.pipelines.generate import Answer, generate
 from paceline.pipelines.optimize import optimize
 from paceline.pipelines.pack import Packing, pack
-from paceline.pipelines.recipe import DraftRecipe, Lora, SftRecipe
+from paceline.pipelines.quantize import Quantized, quantize
+from paceline.pipelines.recipe import DistillRecipe, DraftRecipe, Lora, Quant, SftRecipe
 from paceline.pipelines.sft_run import Trained
 from paceline.pipelines.train import train
 
 __all__ = [
     "Answer",
+    "DistillRecipe",
     "DraftRecipe",
     "Drafted",
     "Lora",
     "Packing",
+    "Quant",
+    "Quantized",
     "SftRecipe",
     "Trained",
     "TrainedDraft",
@@ -24,5 +28,6 @@ __all__ = [
     "generate",
     "optimize",
     "pack",
+    "quantize",
     "train",
 ]

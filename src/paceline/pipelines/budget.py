@@ -39,6 +39,7 @@ class Costs:
     lone_token: float  # a token from transformers at batch 1
     parameters: int
     first_step: float  # compiling a draft's training step
+    rounding: float = 0  # the part of fitting that does not grow with its tokens
 
     @classmethod
     def estimate(cls, source: Source, device: torch.device) -> "Costs":
@@ -50,7 +51,22 @@ class Costs:
             lone_token=2.5 * read + 5e-4 * source.config.get_text_config().num_hidden_layers,
             parameters=size,
             first_step=120 * (device.type == "cuda"),
+            rounding=size / (8e6 if device.type == "cpu" else 1e8),
         )
+
+    @property
+    def fitted_token(self) -> float:
+        return 2.9 * self.batched_token
+
+    @property
+    def trained_token(self) -> float:
+        """In distillation."""
+        return 3 * self.batched_token
+
+    @property
+    def quantizing(self) -> float:
+        """At the least: loading and exporting, and a dozen passes over the held-out text."""
+        return 4 * self.load + 3000 * self.batched_token
 
     def measured_prompt(self, tokens: float) -> float:
         """Everything that is timed reads the prompt, and so do both sides of the KL."""
@@ -79,10 +95,32 @@ class Budget:
         fewest, most = _DEFAULT_MINUTES
         minutes = min(max(2 * answering / 60, fewest), most) + 8 * costs.load / 60
         self.seconds = 60 * math.ceil(max(minutes, self._least(costs, 2048) * 1.5 / 60))
+        self._announce()
+
+    def settle_for_quantizing(self, costs: Costs, name: str) -> None:
+        """A run that meets its limit ends sooner."""
+        least = self.spent + _FIRST_USE + costs.quantizing
+        if not self.seconds:
+            wanted = costs.parameters / _PARAMETERS_A_TOKEN * costs.trained_token + costs.rounding
+            fewest, most = _DEFAULT_MINUTES
+            self.seconds = 60 * math.ceil(min(max(wanted / 60, fewest), most) + least / 60)
+            self._announce()
+        if self.seconds < least:
+            raise InputError(
+                f"A budget of {self.seconds:g}s is too short to quantize {name} on this machine. "
+                f"Give --budget {math.ceil(least * 1.1 / 60)}m at least."
+            )
+
+    def _announce(self) -> None:
         _log.warning(
             "Budget: %dm, from the model's size and this machine's speed. --budget sets another.",
             self.seconds // 60,
         )
+
+    @property
+    def deadline(self) -> float:
+        """When the work must end, on `time.monotonic`'s clock."""
+        return self.started + self.seconds * (1 - _MARGIN) - _REPORT
 
     @property
     def spent(self) -> float:
@@ -99,7 +137,15 @@ class Budget:
     def _least(self, costs: Costs, prompt_tokens: float) -> float:
         learning = 8 + costs.first_step + 2 * (_FEWEST_TOKENS + prompt_tokens) * costs.batched_token
         measuring = costs.least_measuring(prompt_tokens)
-        return self.spent + _FIRST_USE + 6 * costs.load + learning + measuring + _REPORT
+        return (
+            self.spent
+            + _FIRST_USE
+            + 4 * costs.load
+            + costs.quantizing
+            + learning
+            + measuring
+            + _REPORT
+        )
 
     def allot(self, costs: Costs, prompt_tokens: float, name: str, alone: bool) -> "Allotment":
         """Refuse a budget that leaves no time to train. Compile if a quarter of it will do.
@@ -131,8 +177,7 @@ class Allotment:
 
     @property
     def deadline(self) -> float:
-        """When measuring must end, on `time.monotonic`'s clock."""
-        return self.budget.started + self.budget.seconds * (1 - _MARGIN) - _REPORT
+        return self.budget.deadline
 
     @property
     def for_measuring(self) -> float:

@@ -51,7 +51,7 @@ def draft(
 ) -> Drafted:
     """Write a draft for `model` as it is to `out`. The arguments are `optimize`'s."""
     settings = {"method": method, "start": start, "loss": loss, "states_gb": states_gb}
-    job = Job.open(model, out, overwrite, template_arguments, settings, budget, started)
+    job = Job.open(model, out, overwrite, template_arguments, settings, budget, started, True)
     source, final = job.source, _result(job)
     prompts, time = job.plan(data, columns, alone=True)
 

@@ -1,8 +1,9 @@
-"""How `optimize` and `draft` begin: all that can be refused before any weight is read."""
+"""How a budgeted command begins: all that can be refused before any weight is read."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -43,9 +44,12 @@ class Job:
         settings: Mapping[str, Any],
         budget: float | None,
         started: float | None,
+        joins: bool = False,
     ) -> "Job":
         out, device, clock = Path(out).resolve(), default_device(), Budget(budget, started)
         wanted = draft_settings(settings)
+        # A draft joins a target that has none, which replaces nothing.
+        overwrite = overwrite or (joins and _awaits_draft(out, Path(model)))
         check_output(out, overwrite)
         with clock.paused():
             source = Source.open(model).for_engine()
@@ -63,12 +67,18 @@ class Job:
         self, data: str | Path | None, columns: Mapping[str, str] | None, alone: bool = False
     ) -> tuple[Prompts | None, Allotment]:
         """Read the prompts, and share out the time. A draft `alone` has less to measure."""
-        costs = Costs.estimate(self.source, self.device)
-        self.budget.settle(costs, refresh=self.design.start is not None)
-        most = int(self.budget.seconds * _PROMPTS_A_SECOND[self.device.type]) + 100
-        prompts = load_prompts(data, self.source, most, columns) if data is not None else None
+        self.budget.settle(self.costs, refresh=self.design.start is not None)
+        prompts = self.prompts(data, columns)
         typical = median(map(len, prompts.held_out)) if prompts else 100
-        return prompts, self.budget.allot(costs, typical, self.source.name, alone)
+        return prompts, self.budget.allot(self.costs, typical, self.source.name, alone)
+
+    def prompts(self, data: str | Path | None, columns: Mapping[str, str] | None) -> Prompts | None:
+        most = int(self.budget.seconds * _PROMPTS_A_SECOND[self.device.type]) + 100
+        return None if data is None else load_prompts(data, self.source, most, columns)
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs.estimate(self.source, self.device)
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
@@ -88,6 +98,10 @@ class Job:
         return Trial(prompts.held_out, Decoding(128), lengths, self.device, time.compiled).within(
             time
         )
+
+
+def _awaits_draft(out: Path, model: Path) -> bool:
+    return model.resolve() == (out / "target").resolve() and not (out / "draft").exists()
 
 
 def _inherited(*parts: Path | None) -> Mapping[str, Any]:

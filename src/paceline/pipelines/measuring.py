@@ -15,10 +15,10 @@ from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.source import Source
 from paceline.pipelines.timing import Timing, race, transformers_generate
-from paceline.quant import measure_divergence
+from paceline.quant import measure_divergence, own_format
 from paceline.report import Measurement, Speculation, stage_gains
 from paceline.seqpack import Example
-from paceline.specdecode import Acceptance, Decoding, EmbeddedEngine, compute_dtype
+from paceline.specdecode import Acceptance, Decoding, EmbeddedEngine, compute_dtype, runs_natively
 
 _KL_PROMPTS = 32
 _NOISE = 0.03
@@ -96,7 +96,14 @@ def measure(source: Source, optimized: Optimized, trial: Trial, progress: Progre
         batch_size=trial.decoding.batch_size,
         max_new_tokens=trial.decoding.max_new_tokens,
         temperature=trial.decoding.temperature,
+        weights=_weights(optimized.source, trial.device),
     )
+
+
+def _weights(target: Source, device: torch.device) -> str:
+    if not (format := own_format(target.config)):
+        return "quantized weights, emulated"
+    return format.label + ("" if runs_natively(format, device) else ", emulated")
 
 
 def tune(optimized: Optimized, trial: Trial, progress: Progress) -> list[Speculation]:

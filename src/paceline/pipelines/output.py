@@ -1,4 +1,4 @@
-"""The folder that `optimize` or `draft` writes: building it safely, and opening it again."""
+"""The folder that `optimize`, `quantize` or `draft` writes: building it, and opening it again."""
 
 import json
 import logging
@@ -20,8 +20,10 @@ from paceline.seqpack import InputError
 from paceline.specdecode import EmbeddedEngine
 
 FORMAT_VERSION = 1
+MODELOPT_TARGET = "target-modelopt"
 _MANIFEST = "paceline.json"
 _STAGING = ".paceline-partial"
+_OF_A_TARGET = ("draft", "report.json", "quantization.json", MODELOPT_TARGET)
 _log = logging.getLogger(__name__)
 
 
@@ -42,7 +44,7 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
 
     def clean_up() -> None:
         if (new / _MANIFEST).exists():
-            _log.warning("The target and draft are kept in %s, until the next run there.", new)
+            _log.warning("The work so far is kept in %s, until the next run there.", new)
             return
         shutil.rmtree(staging, ignore_errors=True)
         if created:
@@ -58,7 +60,8 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
         yield new
         # The manifest marks a whole result, so it is the first to go and the last to come.
         names = sorted((p.name for p in new.iterdir()), key=lambda name: name == _MANIFEST)
-        for name in [*reversed(names), "report.html"]:  # An earlier page would be out of date.
+        outdated = ["report.html", *(_OF_A_TARGET if "target" in names else ())]
+        for name in dict.fromkeys([*reversed(names), *outdated]):
             with suppress(FileNotFoundError):
                 (out / name).rename(old / name)
         for name in names:
@@ -84,7 +87,7 @@ class Optimized:
         except (OSError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(
                 f"{folder} has no readable {_MANIFEST}. "
-                "Name a folder that `optimize` or `draft` wrote."
+                "Name a folder that `optimize`, `quantize` or `draft` wrote."
             ) from error
 
     def write_manifest(self) -> None:

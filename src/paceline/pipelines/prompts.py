@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
@@ -27,6 +27,8 @@ class Prompts:
     train: list[list[int]]
     held_out: list[list[int]]
     too_long: int  # how many were left out
+    answers: Mapping[tuple[int, ...], str] = field(default_factory=dict)  # that their rows had
+    written: bool = False  # by the model
 
 
 def load_prompts(
@@ -64,7 +66,9 @@ def write_prompts(
         progress("Writing prompts", min(done, 1), f"{len(texts):,} prompts")
         if done >= 1 and finished >= _FEWEST_WRITTEN:
             break
-    return _hold_out(map(Prompt.from_text, texts), source, "What the model wrote")
+    return replace(
+        _hold_out(map(Prompt.from_text, texts), source, "What the model wrote"), written=True
+    )
 
 
 def _user_turn_opening(source: Source) -> list[int]:
@@ -80,7 +84,7 @@ def _user_turn_opening(source: Source) -> list[int]:
 def _hold_out(prompts: Iterable[Prompt], source: Source, origin: str) -> Prompts:
     config = source.config.get_text_config()
     longest = min(_LONGEST, config.max_position_embeddings * 3 // 4)
-    distinct = dict.fromkeys(tuple(source.encode(prompt)) for prompt in prompts)
+    distinct = {tuple(source.encode(prompt)): prompt.answer for prompt in prompts}
     usable = [list(tokens) for tokens in distinct if len(tokens) <= longest]
     if len(usable) < 3:
         raise InputError(
@@ -92,4 +96,4 @@ def _hold_out(prompts: Iterable[Prompt], source: Source, origin: str) -> Prompts
             f"The tokenizer of {source.name} has more tokens than its model. Fix the pair."
         )
     held = min(max(len(usable) // 10, 1), _MOST_HELD_OUT)
-    return Prompts(usable[held:], usable[:held], len(distinct) - len(usable))
+    return Prompts(usable[held:], usable[:held], len(distinct) - len(usable), distinct)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from yaml import YAMLError
 
 from paceline.draft import Loss, Method
+from paceline.quant import FormatName, Scheme
 from paceline.seqpack import InputError, Overlong, TrainOn
 
 _PATH_KEYS = ("model", "data", "eval_data", "start")
@@ -33,6 +34,23 @@ class Lora(_Section):
     alpha: float = Field(32, gt=0)
     dropout: float = Field(0, ge=0, lt=1)
     targets: Names | None = None
+
+
+class Quant(_Section):
+    format: FormatName
+    kv_cache: bool = False
+    group_size: int | None = None
+    keep: Names | None = None
+    calibration_tokens: int = Field(32_768, ge=64, le=2**20)
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.format, self.kv_cache, self.group_size, tuple(self.keep or ()))
+
+    @model_validator(mode="after")
+    def _is_a_scheme(self) -> Self:
+        _ = self.scheme  # It refuses settings that do not go together.
+        return self
 
 
 class _Recipe(_Section):
@@ -67,11 +85,38 @@ class SftRecipe(_Recipe, _Stepping):
     capacity: int = Field(4096, gt=1)
     overlong: Overlong = "split"
     lora: Lora | None = None
+    quant: Quant | None = None
     weight_decay: float = Field(0, ge=0)
     activation_checkpointing: bool = False
     eval_data: Names | None = None
     eval_examples: int = Field(256, ge=0)
     save_every: int = Field(100, gt=0)
+
+    @property
+    def trains_all(self) -> bool:
+        return self.lora is None
+
+    @model_validator(mode="after")
+    def _deltas_are_plain(self) -> Self:
+        if self.quant and self.lora and (self.lora.dropout or self.lora.targets):
+            raise ValueError("With quant, lora takes only rank and alpha")
+        return self
+
+
+class DistillRecipe(SftRecipe):
+    kind: Literal["distill"] = "distill"  # type: ignore[assignment]
+    quant: Quant
+    full_weights: bool = False
+
+    @property
+    def trains_all(self) -> bool:
+        return self.full_weights
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.full_weights and self.lora:
+            raise ValueError("Set full_weights or lora, not both")
+        return self
 
 
 class DraftSettings(_Stepping):
@@ -94,7 +139,11 @@ class DraftRecipe(_Recipe, DraftSettings):
     max_new_tokens: int | None = Field(None, gt=1)
 
 
-_KINDS: dict[str, type[SftRecipe | DraftRecipe]] = {"sft": SftRecipe, "draft": DraftRecipe}
+_KINDS: dict[str, type[SftRecipe | DraftRecipe]] = {
+    "sft": SftRecipe,
+    "distill": DistillRecipe,
+    "draft": DraftRecipe,
+}
 
 
 def draft_settings(given: Mapping[str, Any]) -> DraftSettings:
@@ -152,12 +201,13 @@ def _beside(recipe: str | Path, value: Any) -> Any:
 def _problem(error: Any, kind: type[BaseModel]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "value_error":
-        return f"{error['ctx']['error']}."
+        return f"{error['ctx']['error']}".rstrip(".") + "."
     if error["type"] == "missing":
         return f"The key {key} is missing."
     if error["type"] == "extra_forbidden":
-        nested = Lora.model_fields if "lora" in kind.model_fields else ()
-        known = [*kind.model_fields, *(f"lora.{name}" for name in nested)]
+        known = list(kind.model_fields)
+        for section, fields in (("lora", Lora.model_fields), ("quant", Quant.model_fields)):
+            known += [f"{section}.{name}" for name in fields if section in kind.model_fields]
         [nearest] = get_close_matches(key.lower(), known, n=1, cutoff=0)
         return f"There is no key {key}. The nearest is {nearest}."
     return f"{key} is {error['input']!r}. {error['msg']}."

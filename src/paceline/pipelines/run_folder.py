@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from paceline.pipelines.out_guard import holds_earlier_run, locked
+from paceline.quant import QUANTIZERS
 from paceline.seqpack import InputError
 from paceline.train import load_checkpoint
 
@@ -21,7 +22,11 @@ FORMAT_VERSION = 1
 _MANIFEST, _LOCK, _STAGING = "run.json", ".paceline-lock", ".paceline-partial"
 ANSWERS = "answers.safetensors"
 _LOGS = ("checkpoint.safetensors", "metrics.jsonl", "tensorboard")
-_EXPORTS = {"sft": ("model", "adapter"), "draft": ("draft", "target", ANSWERS)}
+_EXPORTS = {
+    "sft": ("model", "adapter", QUANTIZERS),
+    "distill": ("model", QUANTIZERS),
+    "draft": ("draft", "target", ANSWERS),
+}
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> str:
@@ -123,7 +128,7 @@ class RunFolder:
         return identity
 
     def _check_same(self, earlier: dict[str, Any], identity: dict[str, Any]) -> None:
-        if changed := [key for key in earlier if earlier[key] != identity.get(key)]:
+        if changed := [k for k in earlier | identity if earlier.get(k) != identity.get(k)]:
             raise InputError(
                 f"{self.path} holds a run that differs in {', '.join(changed)}. "
                 "Add --overwrite to delete it, or use another --out."

@@ -1,4 +1,4 @@
-"""`paceline train` for an `sft` recipe."""
+"""`paceline train` for an `sft` or a `distill` recipe."""
 
 import gc
 import logging
@@ -9,13 +9,15 @@ from typing import Any
 
 from paceline import train as loop
 from paceline.pipelines.feeding import Feed
-from paceline.pipelines.machine import available_device
+from paceline.pipelines.machine import available_device, on_device
 from paceline.pipelines.progress import Progress
+from paceline.pipelines.quantized_training import choose_what_trains, quantize_once
 from paceline.pipelines.recipe import SftRecipe
 from paceline.pipelines.run_folder import RunFolder
 from paceline.pipelines.source import Source
 from paceline.pipelines.trainee import Trainee
-from paceline.seqpack import InputError, sft_objective
+from paceline.seqpack import InputError, Objective, sft_objective
+from paceline.specdecode import compute_dtype
 
 # A run goes on under new values of these. Any other change makes it another run.
 _ADJUSTABLE = {"steps", "epochs", "eval_every", "save_every", "activation_checkpointing"}
@@ -36,7 +38,9 @@ class Trained:
 def run_sft(
     recipe: SftRecipe, source: Source, folder: RunFolder, overwrite: bool, progress: Progress
 ) -> Trained:
-    if source.base and recipe.lora:  # The new adapter would name a base that lacks the first.
+    if (
+        source.base and recipe.lora and not recipe.quant
+    ):  # The new adapter would name a base that lacks the first.
         raise InputError(f"{source.name} is an adapter. To add another, name the merged model.")
     feed = Feed.load(recipe, source, progress)
     folder.check([*feed.train.files, *feed.held_out.files])
@@ -49,13 +53,19 @@ def run_sft(
         "eval_data": feed.held_out.digest,
     }
     with folder.claimed(identity, overwrite):
-        done, last = _fit(trainee, feed, folder, progress)
+        objective: Objective[Any] = sft_objective
+        if recipe.quant:
+            dtype = source.config.dtype or compute_dtype(available_device())
+            quantize_once(trainee.model.eval(), feed, dtype, folder, progress)
+            objective = choose_what_trains(trainee.model.train(), recipe)
+        done, last = _fit(trainee, objective, feed, folder, progress)
         progress("Exporting")
         with folder.publishing() as staging:
-            trainee.export(staging)
+            trainee.export(staging, quantized=recipe.quant is not None)
+            trainee.model.eval()  # A distillation's teacher runs once more.
             del trainee
             gc.collect()
-            loss = _reloaded_loss(staging / "model", feed)
+            loss = _reloaded_loss(staging / "model", objective, feed)
     if loss is not None and loss > 1.02 * last.get("eval_loss", loss) + 0.01:
         _log.warning(
             "Rounding the export raised the held-out loss from %.4f to %.4f. Serve adapter/ on the "
@@ -67,14 +77,17 @@ def run_sft(
     return Trained(model, feed.total_steps, done, last.get("loss"), loss, *counts)
 
 
-def _reloaded_loss(folder: Path, feed: Feed) -> float | None:
-    model: Any = Source.open(folder).load()
+def _reloaded_loss(folder: Path, objective: Objective[Any], feed: Feed) -> float | None:
+    model: Any = Source.open(folder).load_served()
     if not feed.held_out:
         return None
-    return loop.evaluate(model.to(available_device()), sft_objective, feed.evaluation(model.device))
+    model = on_device(model, available_device())
+    return loop.evaluate(model, objective, feed.evaluation(model.device))
 
 
-def _fit(trainee: Trainee, feed: Feed, folder: RunFolder, progress: Progress) -> tuple[int, Any]:
+def _fit(
+    trainee: Trainee, objective: Objective[Any], feed: Feed, folder: RunFolder, progress: Progress
+) -> tuple[int, Any]:
     """Returns the step that the run went on from, and its last line of metrics."""
     recipe, model, total = feed.recipe, trainee.model, feed.total_steps
     optimizer = trainee.optimizer(recipe)
@@ -82,14 +95,12 @@ def _fit(trainee: Trainee, feed: Feed, folder: RunFolder, progress: Progress) ->
 
     def evaluation(name: str) -> dict[str, float]:
         batches = feed.evaluation(model.device)
-        return {name: loop.evaluate(model, sft_objective, batches)} if feed.held_out else {}
+        return {name: loop.evaluate(model, objective, batches)} if feed.held_out else {}
 
     warmup = total // 20 if recipe.warmup_steps is None else recipe.warmup_steps
     schedule = loop.Schedule(total, warmup_steps=max(warmup, 1))
     batches = feed.steps(done, model.device)
-    steps = loop.train(
-        model, sft_objective, batches, [optimizer], schedule, recipe.max_grad_norm, done
-    )
+    steps = loop.train(model, objective, batches, [optimizer], schedule, recipe.max_grad_norm, done)
     progress("Training", 0)
     with closing(loop.MetricsLog(folder.path, done)) as log:
         figures = {} if done else evaluation("initial_eval_loss")

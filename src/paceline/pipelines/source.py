@@ -23,7 +23,7 @@ from transformers import (
 from paceline.draft import Draft
 from paceline.pipelines.adapters import adapter_base, merged
 from paceline.pipelines.finding import open_tokenizer, reading, reason
-from paceline.quant import is_own_format, load_quantized
+from paceline.quant import check_export, load_quantized, own_format, save_quantized
 from paceline.seqpack import InputError, Prompt
 from paceline.specdecode import EmbeddedEngine, check_supported
 
@@ -129,8 +129,8 @@ class Source:
         return model.eval().requires_grad_(False)
 
     def load_served(self) -> PreTrainedModel:
-        """The same, but INT8 weights that Paceline wrote stay as they are."""
-        if not is_own_format(self.config):
+        """The same, but quantized weights that Paceline wrote stay as they are."""
+        if not own_format(self.config):
             return self.load()
         with self._loading():
             return load_quantized(self.download())
@@ -161,6 +161,16 @@ class Source:
         finally:
             model.generation_config = settings
         settings.to_json_file(folder / "generation_config.json")
+        self._save_companions(folder)
+
+    def save_quantized(self, model: Any, folder: Path, **options: Any) -> None:
+        """The same for a quantized model. What the engine can load is read back and checked."""
+        save_quantized(model, folder, **options)
+        if "layout" not in options:
+            check_export(model, folder)
+        self._save_companions(folder)
+
+    def _save_companions(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         for path in self.download().glob("*processor_config.json"):  # for multimodal models
             shutil.copyfile(path, folder / path.name)

@@ -16,6 +16,7 @@ from paceline.seqpack import InputError
 
 _SAVING_MEMORY = {
     "sft": "Set activation_checkpointing=true, lower the capacity, or train with lora.rank=16.",
+    "distill": "Set activation_checkpointing=true, or lower capacity or quant.calibration_tokens.",
     "draft": "Lower the capacity, or name a quantized model.",
 }
 

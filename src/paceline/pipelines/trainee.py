@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from paceline.pipelines.recipe import Lora, SftRecipe
+from paceline.pipelines.recipe import DistillRecipe, Lora, SftRecipe
 from paceline.pipelines.run_folder import fingerprint
 from paceline.pipelines.source import Source
+from paceline.quant import optimizer_for
 from paceline.seqpack import InputError, check_packed_logits
 from paceline.specdecode import compute_dtype
 
@@ -25,12 +26,12 @@ class Trainee:
     def load(cls, source: Source, recipe: SftRecipe, device: torch.device) -> "Trainee":
         """Trained weights are float32. Frozen ones have the dtype that the device computes in."""
         source.download()
-        model: Any = source.load(compute_dtype(device) if recipe.lora else torch.float32)
+        model: Any = source.load(torch.float32 if recipe.trains_all else compute_dtype(device))
         started_from = fingerprint(model.parameters())
         check_packed_logits(model.to(device).eval())
         torch.manual_seed(recipe.seed)
-        adapters = _with_lora(model, recipe.lora) if recipe.lora else None
-        if not adapters:
+        adapters = _with_lora(model, recipe.lora) if recipe.lora and not recipe.quant else None
+        if recipe.trains_all and not recipe.quant:
             model.requires_grad_(True)
         if recipe.activation_checkpointing:
             if not model.supports_gradient_checkpointing:
@@ -39,6 +40,8 @@ class Trainee:
         return cls(source, model.train(), adapters, started_from)
 
     def optimizer(self, recipe: SftRecipe) -> torch.optim.Optimizer:
+        if isinstance(recipe, DistillRecipe) and not recipe.full_weights:
+            return optimizer_for(self.model, recipe.learning_rate)
         trained = [p for p in self.model.parameters() if p.requires_grad]
         groups = [
             {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
@@ -47,9 +50,12 @@ class Trainee:
         rate = recipe.learning_rate or (2e-4 if recipe.lora else 2e-5)
         return torch.optim.AdamW([group for group in groups if group["params"]], rate, fused=True)
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, quantized: bool) -> None:
         """Write `model/`, with any adapter merged in, and `adapter/`. This ends the training."""
         model: Any = self.model
+        if quantized:
+            self.source.save_quantized(model, folder / "model")
+            return
         if self.adapters:
             self.adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)
             model = self.adapters.merge_and_unload()

@@ -2,8 +2,11 @@
 
 from paceline.report.page import write_report
 from paceline.report.results import (
+    Attempt,
     Evaluation,
+    LayerShare,
     Measurement,
+    Quantization,
     Report,
     Speculation,
     Stage,
@@ -12,8 +15,11 @@ from paceline.report.results import (
 )
 
 __all__ = [
+    "Attempt",
     "Evaluation",
+    "LayerShare",
     "Measurement",
+    "Quantization",
     "Report",
     "Speculation",
     "Stage",

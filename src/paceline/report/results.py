@@ -57,6 +57,7 @@ class Measurement:
     batch_size: int
     max_new_tokens: int
     temperature: float
+    weights: str = "quantized weights"  # their format, and whether the engine emulates it
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -68,7 +69,7 @@ class Measurement:
         labels = {
             "original": f"Original: transformers, {self.baseline_dtype}",
             "engine": "+ embedded engine" + ("" if self.compiled else ", uncompiled"),
-            "quantized": "+ INT8 weights",
+            "quantized": f"+ {self.weights}",
             "draft": f"+ draft, {guesses} ahead" if guesses else "+ draft, not used",
         }
         rows = [["Stage", "Tokens/s", "Speedup", "Own gain", "Share"]]
@@ -108,6 +109,50 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    format: str
+    step: str
+    kl: float
+
+
+@dataclass(frozen=True)
+class LayerShare:
+    layer: str
+    share: float  # of the KL
+
+
+@dataclass(frozen=True)
+class Quantization:
+    format: str
+    kv_cache: bool
+    kl: float
+    kl_limit: float
+    top1_agreement: float
+    kl_tokens: int
+    original_bytes: int
+    bytes: int
+    attempts: list[Attempt]  # all that was done, in order
+    sensitive_layers: list[LayerShare]  # before any was kept in floats
+    float_layers: list[str]
+    layer_by_layer: bool
+    seconds: float
+
+    @property
+    def summary(self) -> list[str]:
+        cache = " with an FP8 KV cache" if self.kv_cache else ""
+        sizes = f"{self.bytes / 1e6:,.1f} MB, from {self.original_bytes / 1e6:,.1f}"
+        lines = [
+            f"Format: {self.format}{cache}. {sizes}.",
+            f"KL on {self.kl_tokens:,} held-out tokens: {self.kl:.3g} nats a token, with a limit "
+            f"of {self.kl_limit:g}. {self.top1_agreement:.1%} have the same top token.",
+            *(f"{a.format}, {a.step}: KL {a.kl:.3g}" for a in self.attempts if self.attempts[1:]),
+        ]
+        if self.layer_by_layer:
+            lines.append("The device held one layer at a time, which rules out distillation.")
+        return lines
+
+
+@dataclass(frozen=True)
 class Report:
     model: str
     data: str | None
@@ -117,6 +162,7 @@ class Report:
     seconds: float
     held_out_prompts: int
     too_long_prompts: int
+    quantization: Quantization
     training: Training
     measurement: Measurement
 

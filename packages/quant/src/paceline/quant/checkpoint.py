@@ -1,4 +1,4 @@
-"""Writing and reading INT8-weight checkpoints in the compressed-tensors format."""
+"""Writing a quantized checkpoint, and reading it back."""
 
 import copy
 import json
@@ -6,37 +6,25 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import torch.nn.functional as F
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from paceline.quant.packing import unpack
-from paceline.quant.quantizers import quantized_layers
-from paceline.quant.stream import compressed_weights
+from paceline.quant.description import describe, modelopt_file, own_format
+from paceline.quant.layers import slots
+from paceline.quant.reference import own_state
+from paceline.quant.stored import SeparateExperts, StoredLinear
+from paceline.quant.stream import (
+    Layout,
+    compressed_weights,
+    rounding_of,
+    slots_by_parameter,
+    stored_layers,
+)
+from paceline.quant.weights import quantized
 from paceline.seqpack import InputError
-
-_WEIGHTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
-
-
-class Int8Linear(nn.Module):
-    """A linear layer as the checkpoint holds it. Its forward is the plain, slow definition."""
-
-    def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.weight = nn.Buffer(weight)  # int8 [out, in]
-        self.scale = nn.Buffer(scale)  # [out, 1]
-        self.bias = None if bias is None else nn.Buffer(bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight * self.scale.to(x.dtype), self.bias)
 
 
 def save_quantized(
@@ -44,29 +32,28 @@ def save_quantized(
     folder: str | Path,
     shard_bytes: int = 2**31,
     on_progress: Callable[[float], object] = lambda done: None,
+    layout: Layout = "compressed-tensors",
 ) -> None:
     """Write a model that `quantize` prepared, holding at most one shard beside it."""
-    folder, quantized = Path(folder), quantized_layers(model)
+    folder, config = Path(folder), copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], rounding_of(slots(model)).dtype
+    config.get_text_config().dtype = config.dtype
+    config.quantization_config = describe(model, layout)
     folder.mkdir(parents=True, exist_ok=True)
+    modules = {name.rpartition(".")[0]: None for name in own_state(model)}
+    done = {name: number / len(modules) for number, name in enumerate(modules)}
 
     def reported() -> Iterator[tuple[str, Tensor]]:
-        total = len(list(model.parameters())) + 2 * len(quantized)
-        for count, item in enumerate(compressed_weights(model), 1):
-            yield item
-            on_progress(count / total)
+        for name, tensor in compressed_weights(model, layout):
+            yield name, tensor
+            if share := done.pop(name.rpartition(".")[0], None):
+                on_progress(share)
 
     _save_shards(reported(), folder, shard_bytes)
-    linear = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    config.quantization_config = {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _WEIGHTS}},
-        "ignore": [name for name in linear if name not in quantized],
-    }
     config.save_pretrained(folder)
+    if layout == "modelopt":
+        text = json.dumps(modelopt_file(config.quantization_config), indent=2)
+        (folder / "hf_quant_config.json").write_text(text)
     # safetensors leaves a file to its owner alone, which would shut out a server's account.
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", file)
@@ -96,32 +83,46 @@ def _save_shards(weights: Iterable[tuple[str, Tensor]], folder: Path, shard_byte
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def is_own_format(config: PreTrainedConfig) -> bool:
-    """Whether `load_quantized` reads the checkpoint that has this config."""
-    groups = (getattr(config, "quantization_config", None) or {}).get("config_groups", {}).values()
-    return [(g.get("weights"), g.get("input_activations")) for g in groups] == [(_WEIGHTS, None)]
-
-
 def load_quantized(folder: str | Path) -> PreTrainedModel:
-    """Load what `save_quantized` wrote, on the CPU, with its weights still in int8."""
+    """Load what `save_quantized` wrote, on the CPU, with its weights still in their format."""
     config = AutoConfig.from_pretrained(folder)
-    if not is_own_format(config):
-        raise InputError(f"{folder} is not an INT8-weight checkpoint that Paceline wrote.")
+    if not (format := own_format(config)):
+        raise InputError(f"{folder} is not a compressed-tensors checkpoint that Paceline wrote.")
     del config.quantization_config
     with no_init_weights():  # The float weights are never written to, so they take no memory.
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
     model.generation_config = GenerationConfig.from_pretrained(folder)
 
-    weights: dict[str, Tensor] = {}
+    by_module: dict[str, dict[str, Tensor]] = {}
     for file in sorted(Path(folder).glob("*.safetensors")):
-        weights |= load_file(file)
-    for name, layer in list(model.named_modules()):
-        if (packed := weights.pop(f"{name}.weight_packed", None)) is not None:
-            levels = unpack(packed, columns=int(weights.pop(f"{name}.weight_shape")[1]))
-            scale = weights.pop(f"{name}.weight_scale")
-            weights |= {f"{name}.weight": levels, f"{name}.scale": scale}
-            model.set_submodule(name, Int8Linear(levels, scale, layer.bias))
-    if config.tie_word_embeddings:
-        weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
+        for name, tensor in load_file(file).items():
+            by_module.setdefault(name.rpartition(".")[0], {})[name.rpartition(".")[2]] = tensor
+    for name, module in list(model.named_modules()):
+        if f"{name}.0.down_proj" in by_module:
+            model.set_submodule(name, SeparateExperts(module))
+    weights: dict[str, Tensor] = {}
+    for name, fields in by_module.items():
+        if "weight_scale" in fields:
+            model.set_submodule(name, layer := StoredLinear(format, fields, fields.get("bias")))
+            fields = layer.state_dict()
+        for key in fields.keys() & {"k_scale", "v_scale"}:
+            setattr(model.get_submodule(name), key, nn.Buffer(fields[key]))
+        weights |= {f"{name}.{key}": tensor for key, tensor in fields.items()}
+    for tied, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        weights.setdefault(tied, weights[source])
     model.load_state_dict(weights, assign=True)
     return model.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def check_export(model: PreTrainedModel, folder: str | Path) -> None:
+    """Reload the checkpoint, and refuse it unless each matrix is the one that `model` uses."""
+    loaded, found = load_quantized(folder), slots_by_parameter(model)
+    for name, tensor in own_state(model).items():
+        for slot in found.get(id(tensor), ()):
+            used = quantized(slot.weight, slot.quantizer, torch.float32)
+            for layer, rows in stored_layers(slot, name):
+                stored: Tensor = loaded.get_submodule(layer).to(used.device).dequantized()  # type: ignore[operator]
+                loaded.set_submodule(layer, nn.Identity())
+                if not torch.allclose(stored, used[rows], rtol=1e-5, atol=0):
+                    raise RuntimeError(f"{layer} in {folder} differs from the quantized model's.")

@@ -1,13 +1,13 @@
 """How far a quantized model's predictions are from the original's."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel
 
-from paceline.seqpack import Example, linear_kl
+from paceline.seqpack import Example, Head, linear_kl
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,13 @@ def measure_divergence(original: PreTrainedModel, examples: Iterable[Example]) -
     `features["final"]` holds what the quantized model's head read at each token, so the figure is
     that of whichever engine produced it. Heads are not quantized, so the original's serves both.
     """
-    head = original.get_output_embeddings().weight.float()
+    head = Head.of(original)
+    head = replace(head, weight=head.weight.float())
     sums, counts, agreed = [], [], 0
     for example in examples:
         rows = F.pad(example.loss_mask[1:], (0, 1), value=True).nonzero()[:, 0]
         tokens = example.input_ids[None].to(original.device)
-        reference = original.base_model(tokens, use_cache=False).last_hidden_state[0, rows].float()
+        reference = original.get_decoder()(input_ids=tokens, use_cache=False)[0][0, rows].float()
         states = example.features["final"][rows].to(reference)
         kl, agrees = linear_kl(states, head, reference, head)
         sums.append(float(kl))

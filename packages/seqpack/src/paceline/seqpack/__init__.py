@@ -18,7 +18,7 @@ from paceline.seqpack.losses import (
     linear_log_probs,
 )
 from paceline.seqpack.model_flags import ModelFlag, is_gemma_model
-from paceline.seqpack.models import final_states, packing_obstacle
+from paceline.seqpack.models import final_states, packing_obstacle, scoring_states
 from paceline.seqpack.nemo import (
     FlashAttentionKwargs,
     get_flash_attention_kwargs,
@@ -67,6 +67,7 @@ __all__ = [
     "packing_obstacle",
     "plan",
     "read_prompts",
+    "scoring_states",
     "sft_objective",
     "stream_prompts",
     "thd_length_multiple",

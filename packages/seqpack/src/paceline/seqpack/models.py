@@ -1,5 +1,6 @@
 """Running a transformers model on a packed batch, with no sequence seeing another."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from paceline.seqpack.attention import packed_attention
 from paceline.seqpack.batch import PackedBatch
 from paceline.seqpack.errors import InputError
+from paceline.seqpack.recomputing import recomputing_pointwise
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -63,8 +65,11 @@ def model_inputs(config: "PreTrainedConfig", batch: PackedBatch) -> dict[str, An
 def final_states(model: "PreTrainedModel", batch: PackedBatch) -> Tensor:
     """What the model's head reads at each token, as `[tokens, width]`.
 
-    Shared prefixes run once. A model that cannot be packed runs each sequence alone.
+    Shared prefixes run once. A model that cannot be packed runs each sequence alone. A model
+    that is not transformers' has a `final_states(batch)` of its own.
     """
+    if own := getattr(model, "final_states", None):
+        return own(batch)
     decoder = model.get_decoder()
     if packing_obstacle(model):
         alone = batch.input_ids[None].split(list(batch.lengths), 1)
@@ -76,6 +81,12 @@ def final_states(model: "PreTrainedModel", batch: PackedBatch) -> Tensor:
     distinct, source = batch.prefixes
     inputs |= {name: inputs[name][:, distinct] for name in ("input_ids", "position_ids")}
     return _rows(decoder(**inputs, packed_prefixes=batch.prefixes)[0][0], source)
+
+
+def scoring_states(model: "PreTrainedModel", batch: PackedBatch) -> Tensor:
+    """The final states that predict the scored tokens, with little kept for the backward pass."""
+    with nullcontext() if model.is_activation_checkpointing else recomputing_pointwise():
+        return final_states(model, batch)[batch.scored - 1]
 
 
 def _rows(states: Tensor, index: Tensor) -> Tensor:

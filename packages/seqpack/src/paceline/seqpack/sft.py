@@ -1,6 +1,5 @@
 """Supervised fine-tuning as an objective, and the check that a model suits it."""
 
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,9 +7,8 @@ import torch
 from paceline.seqpack.batch import Example, PackedBatch, collate
 from paceline.seqpack.errors import InputError
 from paceline.seqpack.losses import Head, linear_cross_entropy
-from paceline.seqpack.models import final_states
+from paceline.seqpack.models import final_states, scoring_states
 from paceline.seqpack.objective import ObjectiveResult
-from paceline.seqpack.recomputing import recomputing_pointwise
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -18,9 +16,7 @@ if TYPE_CHECKING:
 
 def sft_objective(model: "PreTrainedModel", batch: PackedBatch) -> ObjectiveResult:
     """The cross-entropy of the batch's scored tokens. A router's auxiliary loss is not added."""
-    with nullcontext() if model.is_activation_checkpointing else recomputing_pointwise():
-        states = final_states(model, batch)
-    loss = linear_cross_entropy(states[batch.scored - 1], Head.of(model), batch.targets)
+    loss = linear_cross_entropy(scoring_states(model, batch), Head.of(model), batch.targets)
     return ObjectiveResult(loss, batch.scored.new_full((), len(batch.scored)), {})
 
 

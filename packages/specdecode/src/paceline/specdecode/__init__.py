@@ -2,6 +2,7 @@
 
 from paceline.specdecode.completion import Acceptance, Completion, Decoding
 from paceline.specdecode.engine import EmbeddedEngine, compute_dtype
+from paceline.specdecode.product import runs_natively
 from paceline.specdecode.target import check_supported
 
 __all__ = [
@@ -11,4 +12,5 @@ __all__ = [
     "EmbeddedEngine",
     "check_supported",
     "compute_dtype",
+    "runs_natively",
 ]

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from paceline.draft import DFlash, Draft, Eagle3
+from paceline.quant import FUSED
 from paceline.specdecode.cache import Span, example_inputs
 from paceline.specdecode.compilation import Compilable
 from paceline.specdecode.kernels import ops
-from paceline.specdecode.linear import FUSED, with_kernels
+from paceline.specdecode.linear import with_kernels
 from paceline.specdecode.target import Target
 
 

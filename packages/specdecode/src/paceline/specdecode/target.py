@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
+from paceline.quant import as_cached
 from paceline.seqpack import InputError
 from paceline.specdecode.cache import Span, example_inputs
 from paceline.specdecode.compilation import Compilable
@@ -17,6 +18,7 @@ from paceline.specdecode.linear import with_kernels
 _COMPILED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 # Their layers route to experts, or hand keys on to later ones, so they run as they are.
 _MODEL_TYPES = (*_COMPILED_TYPES, "qwen3_moe", "gemma4", "gemma4_text")
+_MOST_KINDS = 2  # Layers that are partly in floats make many kinds, each as slow to compile.
 
 
 def check_supported(config: PreTrainedConfig) -> None:
@@ -44,7 +46,7 @@ class Pass(NamedTuple):
 def _attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    q, k, v = (x[0].transpose(0, 1) for x in (q, *as_cached(module, k, v)))
     cache, places, window = options["cache"], options["places"], options.get("sliding_window")
     return ops.attention(q, k, v, cache, places, options["scaling"], window)[None], None
 
@@ -133,15 +135,16 @@ class Target:
         return Pass(final[0].unflatten(0, tokens.shape), tapped[0].unflatten(0, tokens.shape))
 
     def _compile(self) -> None:
-        """Compile one layer of each kind, for all the layers of that kind."""
+        """Compile one layer of each common kind, for all the layers of that kind."""
         positions, cached = example_inputs(self.config, self.device, self.dtype)
         hidden = self.body.embed_tokens(torch.zeros_like(positions)[None])
         rows = [(x, [1]) for x in (hidden, *self.body.rotary_emb(hidden, positions[None]))]
         kinds = getattr(self.config, "layer_types", None) or [""] * len(self.layers)
-        first_of_kind: dict[tuple[Any, ...], Compilable] = {}
+        alike: dict[tuple[Any, ...], list[Compilable]] = {}
         for layer, kind in zip(self.layers, kinds, strict=True):
             key = kind, *((weight.shape, weight.dtype) for weight in layer.run.weights)
-            first = first_of_kind.setdefault(key, layer.run)
-            if first is layer.run:
-                first.compile(*rows, *cached)
-            layer.run.compiled = first.compiled
+            alike.setdefault(key, []).append(layer.run)
+        for first, *others in sorted(alike.values(), key=len, reverse=True)[:_MOST_KINDS]:
+            first.compile(*rows, *cached)
+            for other in others:
+                other.compiled = first.compiled

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Prompt(Conversation):
     origin: str = "The prompt"
+    answer: str = ""  # the text with which its row went on
 
     @classmethod
     def from_text(cls, text: str) -> "Prompt":
@@ -61,9 +62,9 @@ def _prompt(sample: Sample) -> Prompt:
         return replace(Prompt.from_text(sample.text), origin=sample.origin)
     if not isinstance(sample, Conversation):
         raise InputError(f"{sample.origin} has token ids, but a prompt must be text.")
-    messages = list(sample.messages)
+    messages, answer = list(sample.messages), ""
     while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
+        answer = messages.pop()["content"]
     if not any(m["role"] == "user" and m["content"].strip() for m in messages):
         raise InputError(f"{sample.origin} has no text from the user. Fill it in, or remove it.")
-    return Prompt(messages, sample.tools, sample.origin, sample.template_arguments)
+    return Prompt(messages, sample.tools, sample.origin, sample.template_arguments, answer)

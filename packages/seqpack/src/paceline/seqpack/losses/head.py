@@ -23,9 +23,16 @@ class Head:
 
     @classmethod
     def of(cls, model: "PreTrainedModel") -> "Head":
-        """A transformers model's head, with the scale and soft cap that its config gives."""
+        """A transformers model's head, with the scale and soft cap that its config gives.
+
+        A model of another kind has a `head()` of its own.
+        """
+        if callable(own := getattr(type(model), "head", None)):
+            return own(model)
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
-        if type(layer) is not nn.Linear:
+        # ModelOpt converts every linear layer, and then switches off those that it leaves alone.
+        quantizers = [m for name, m in layer.named_children() if name.endswith("_quantizer")]
+        if any(q.is_enabled for q in quantizers) if quantizers else type(layer) is not nn.Linear:
             raise InputError(
                 f"The model's head is a {type(layer).__name__}, not a plain linear layer. "
                 "Leave it out of LoRA and quantization."

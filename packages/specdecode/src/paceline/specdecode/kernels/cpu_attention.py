@@ -54,7 +54,7 @@ def _attend(q: Any, keys: Any, values: Any, start: int, scale: float, reach: Any
     scores = np.empty((rows, width), np.float32)
     for at in range(0, width, COLUMNS):
         panels = (keys, (low + at) * dim, int64(LANES), LANES * dim)
-        multiply((q, int64(0), dim), panels, (scores, at, width), rows, dim)
+        multiply((q, int64(0), dim), panels, (scores, at, width), rows, dim, None)
     bits = np.empty(width, np.int32)
     for row in range(rows):
         after = start + row // heads + 1
@@ -65,7 +65,7 @@ def _attend(q: Any, keys: Any, values: Any, start: int, scale: float, reach: Any
     out = np.empty_like(q)
     for at in range(0, dim, COLUMNS):
         panels = (values, low * dim + at, dim, int64(LANES))
-        multiply((scores, int64(0), width), panels, (out, at, dim), rows, end - low)
+        multiply((scores, int64(0), width), panels, (out, at, dim), rows, end - low, None)
     return out
 
 

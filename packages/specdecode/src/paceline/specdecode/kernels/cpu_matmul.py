@@ -1,4 +1,4 @@
-"""Float32 activations times int8, bfloat16 or float32 weights, on a CPU."""
+"""Float32 activations times int4, int8, bfloat16 or float32 weights, on a CPU."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from numba import int64, njit, prange
 from torch import Tensor
 
-from paceline.specdecode.kernels.tile import COLUMNS, LANES, ROWS, multiply
+from paceline.specdecode.kernels.tile import COLUMNS, LANES, NIBBLE_PLACES, ROWS, multiply
 
 _L2_FLOATS = 64 * 1024  # activations that stay in a core's cache while the weights stream past
 
@@ -22,29 +22,48 @@ def to_panels(weight: Tensor) -> Tensor:
     return padded.unflatten(0, (-1, LANES)).transpose(1, 2).contiguous()
 
 
+def to_int4_panels(levels: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Bytes `[out / 32, in, 16]` and scales `[out / 32, groups, 32]`, from `[out, ...]` of each."""
+    low, high = to_panels(levels).unflatten(0, (-1, 2)).unbind(1)
+    factors = to_panels(scales).unflatten(0, (-1, 2)).transpose(1, 2)
+    factors = factors / torch.tensor(NIBBLE_PLACES)[:, None]
+    return (low & 15) | high << 4, factors.flatten(2).contiguous()
+
+
 @njit(cache=True, nogil=True, parallel=True)
-def _matmul(x: Any, panels: Any, out: Any) -> None:
+def _matmul(x: Any, panels: Any, out: Any, scales: Any, shift: int) -> None:
     rows, depth = x.shape
     width, panel_size = out.shape[1], depth * LANES
+    tile_size = panels.size // (width // COLUMNS)
     blocks = -(-rows // (max(_L2_FLOATS // depth // ROWS, 4) * ROWS))
     for block in range(blocks):
         first, last = rows * block // blocks, rows * (block + 1) // blocks
         for tile in prange(width // COLUMNS):
             column = int64(tile) * COLUMNS
-            multiply(
-                (x, first * depth, depth),
-                (panels, column * depth, LANES, panel_size),
-                (out, first * width + column, width),
-                last - first,
-                depth,
-            )
+            rows_in, rows_out = (x, first * depth, depth), (out, first * width + column, width)
+            weights = panels, int64(tile) * tile_size, LANES, panel_size
+            if scales is None:
+                multiply(rows_in, weights, rows_out, last - first, depth, None)
+            else:
+                factors = scales, column * (depth >> shift), shift
+                multiply(rows_in, weights, rows_out, last - first, depth, factors)
+
+
+def _run(x: Tensor, panels: Tensor, width: int, scales: Any, shift: int) -> Tensor:
+    rows, depth = x.shape
+    if depth != panels.shape[1] or x.dtype != torch.float32:
+        raise ValueError(f"expected float32 rows of {panels.shape[1]}, got {x.dtype} of {depth}")
+    out = x.new_empty(rows, width)
+    _matmul(x.contiguous().numpy(), panels.numpy(), out.numpy(), scales, shift)
+    return out
 
 
 def matmul(x: Tensor, panels: Tensor) -> Tensor:
     """Return `[rows, in]` times the weights in `panels`, their padding included."""
-    rows, depth = x.shape
-    if depth != panels.shape[1] or x.dtype != torch.float32:
-        raise ValueError(f"expected float32 rows of {panels.shape[1]}, got {x.dtype} of {depth}")
-    out = x.new_empty(rows, panels.shape[0] * LANES)
-    _matmul(x.contiguous().numpy(), panels.numpy(), out.numpy())
-    return out
+    return _run(x, panels, panels.shape[0] * LANES, None, 0)
+
+
+def int4_matmul(x: Tensor, panels: Tensor, scales: Tensor) -> Tensor:
+    """The same for what `to_int4_panels` gave. A group's size is a power of two."""
+    shift = (panels.shape[1] // scales.shape[1]).bit_length() - 1
+    return _run(x, panels, panels.shape[0] * COLUMNS, scales.numpy(), shift)

@@ -11,14 +11,15 @@ from paceline.specdecode.kernels.tile import COLUMNS, LANES
 # Library's own methods cost a fraction of `custom_op`'s time a call, and a pass makes hundreds.
 _library = torch.library.Library("paceline", "DEF")
 _library.define("panel_matmul(Tensor x, Tensor panels) -> Tensor")
-_library.define("int8_matmul(Tensor x, Tensor weight, Tensor scale) -> Tensor")
+_library.define("int4_panel_matmul(Tensor x, Tensor panels, Tensor scales) -> Tensor")
+_library.define("integer_matmul(Tensor x, Tensor weight, Tensor scale) -> Tensor")
 _library.define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor places,"
     " float scale, int window, bool causal) -> Tensor"
 )
 
 
-def _int8_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+def _integer_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     from paceline.specdecode.kernels import triton_matmul  # Triton exists on Linux only.
 
     return triton_matmul.matmul(x, weight, scale)
@@ -38,18 +39,24 @@ def _attention(
 
 
 _library.impl("panel_matmul", cpu_matmul.matmul, "CPU")
-_library.impl("int8_matmul", _int8_matmul, "CompositeExplicitAutograd")
+_library.impl("int4_panel_matmul", cpu_matmul.int4_matmul, "CPU")
+_library.impl("integer_matmul", _integer_matmul, "CompositeExplicitAutograd")
 _library.impl("attention", _attention, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "paceline::panel_matmul", lambda x, panels: x.new_empty(x.shape[0], panels.shape[0] * LANES)
 )
 torch.library.register_fake(
-    "paceline::int8_matmul", lambda x, weight, scale: x.new_empty(x.shape[0], weight.shape[0])
+    "paceline::integer_matmul", lambda x, weight, scale: x.new_empty(x.shape[0], weight.shape[0])
+)
+torch.library.register_fake(
+    "paceline::int4_panel_matmul",
+    lambda x, panels, scales: x.new_empty(x.shape[0], panels.shape[0] * COLUMNS),
 )
 torch.library.register_fake("paceline::attention", lambda q, *_: q.new_empty(q.shape))
 
 panel_matmul = torch.ops.paceline.panel_matmul.default
-int8_matmul = torch.ops.paceline.int8_matmul.default
+int4_panel_matmul = torch.ops.paceline.int4_panel_matmul.default
+integer_matmul = torch.ops.paceline.integer_matmul.default
 
 
 def store(k: Tensor, v: Tensor, cache: Tensor, places: Tensor) -> None:

@@ -7,7 +7,8 @@ order of depth whatever the number of rows, so a token's result never depends on
 Numba's cache does not see a change here from the modules that call it: delete their `.nbi` files.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -17,6 +18,7 @@ from numba.extending import intrinsic
 
 LANES = 16  # columns in a panel
 COLUMNS = 2 * LANES  # columns in a tile
+NIBBLE_PLACES = 2.0**28, 2.0**4  # what `_load_nibbles` leaves each panel's levels times
 ROWS = 6  # 6 rows of one panel are 12 of AVX2's 16 registers
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -36,6 +38,18 @@ def _load_weights(builder: Any, pointer: Any) -> Any:
     return raw
 
 
+def _load_nibbles(builder: Any, pointer: Any, scales: Any, panel: int) -> Any:
+    """A byte holds a level of each of a tile's panels, the first's in its low half."""
+    vector = builder.bitcast(pointer, ir.VectorType(ir.IntType(8), LANES).as_pointer())
+    raw = builder.sext(builder.load(vector, align=1), _INTS)
+    # One operation isolates a half with its sign. The scales allow for where it then stands.
+    half = (
+        builder.and_(raw, _INTS([-16] * LANES)) if panel else builder.shl(raw, _INTS([28] * LANES))
+    )
+    factors = _load_weights(builder, builder.gep(scales, [_INT32(panel * LANES)]))
+    return builder.fmul(builder.sitofp(half, _FLOATS), factors)
+
+
 def _prefetch(builder: Any, pointer: Any) -> None:
     address = builder.bitcast(pointer, cgutils.voidptr_t)
     signature = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
@@ -46,21 +60,16 @@ def _prefetch(builder: Any, pointer: Any) -> None:
 def _emit_product(
     builder: Any,
     x_rows: Sequence[Any],
-    panels: Sequence[Any],
+    load: Callable[[Any], list[Any]],
     outputs: Sequence[Sequence[Any]],
     depth: Any,
-    step: Any,
-    ahead: Any,
 ) -> None:
-    """Emit `outputs[r][p] = sum over k of x_rows[r][k] * panels[p][k * step]`."""
+    """Emit `outputs[r][p] = sum over k of x_rows[r][k] * load(k)[p]`."""
     signature = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
     fma = cgutils.get_or_insert_function(builder.module, signature, f"llvm.fmuladd.v{LANES}f32")
-    sums = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in panels] for _ in x_rows]
+    sums = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in row] for row in outputs]
     with cgutils.for_range(builder, depth) as loop:
-        sources = [builder.gep(panel, [builder.mul(loop.index, step)]) for panel in panels]
-        weights = [_load_weights(builder, source) for source in sources]
-        for source in sources:
-            _prefetch(builder, builder.gep(source, [ahead]))
+        weights = load(loop.index)
         for x_row, row_sums in zip(x_rows, sums, strict=True):
             value = builder.load(builder.gep(x_row, [loop.index]))
             first_lane = builder.insert_element(_FLOATS(None), value, _INT32(0))
@@ -85,8 +94,21 @@ def _emit_tile(context: Any, builder: Any, signature: Any, arguments: Any) -> No
         return builder.gep(pointer, [builder.mul(stride, stride.type(times))])
 
     (x, x_stride), (w, step, panel_stride), (out, out_stride) = map(operand, range(3))
-    rows, depth = arguments[3:]
-    ahead = builder.add(panel_stride, panel_stride)  # the same place in the next tile
+    rows, depth = arguments[3:5]
+    packed = not isinstance(signature.args[5], types.NoneType)
+    scales, shift = operand(5) if packed else (None, None)
+    ahead = panel_stride if packed else builder.add(panel_stride, panel_stride)  # the next tile
+
+    def load(group: tuple[int, ...], k: Any) -> list[Any]:
+        first = builder.gep(w, [builder.mul(k, step)])
+        sources = [first] if packed else [move(first, panel_stride, p) for p in group]
+        for source in sources:
+            _prefetch(builder, builder.gep(source, [ahead]))
+        if packed:
+            factors = move(scales, builder.lshr(k, shift), COLUMNS)
+            return [_load_nibbles(builder, first, factors, p) for p in group]
+        return [_load_weights(builder, source) for source in sources]
+
     roomy = "+avx512f" in context.codegen().magic_tuple()[2]
     for count in range(1, ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", rows, rows.type(count))):
@@ -94,28 +116,29 @@ def _emit_tile(context: Any, builder: Any, signature: Any, arguments: Any) -> No
             out_rows = [move(out, out_stride, r) for r in range(count)]
             # Both panels at once hide the latency of the additions, where the registers allow.
             for group in [(0, 1)] if roomy or count <= 2 else [(0,), (1,)]:
-                panels = [move(w, panel_stride, p) for p in group]
                 outputs = [[move(row, rows.type(LANES), p) for p in group] for row in out_rows]
-                _emit_product(builder, x_rows, panels, outputs, depth, step, ahead)
+                _emit_product(builder, x_rows, partial(load, group), outputs, depth)
 
 
 @intrinsic
-def _tile(typing_context: Any, x: Any, w: Any, out: Any, rows: Any, depth: Any) -> Any:
-    return types.void(x, w, out, types.int64, types.int64), _emit_tile
+def _tile(typing_context: Any, x: Any, w: Any, out: Any, rows: Any, depth: Any, scales: Any) -> Any:
+    return types.void(x, w, out, types.int64, types.int64, scales), _emit_tile
 
 
 @njit(cache=True, nogil=True)
-def multiply(x: Any, w: Any, out: Any, rows: int, depth: int) -> None:
+def multiply(x: Any, w: Any, out: Any, rows: int, depth: int, scales: Any) -> None:
     """Write `[rows, depth] @ [depth, 32]`. Nothing is bounds-checked.
 
     Offsets and strides count elements of contiguous arrays:
     `x` and `out` are `(array, offset, row stride)`, and
     `w` is `(array, offset, stride along depth, stride from its first panel to its second)`.
+    `scales` is None but for 4-bit weights. It is then `(array, offset, log2 of a group's size)`,
+    with 32 for each group, and the last of `w` is the stride to the next tile.
     """
     tiles = -(-rows // ROWS)
     row = 0
     for left in range(tiles, 0, -1):
         count = (rows - row) // left  # even tiles: 4 + 4 rows are faster than 6 + 2
         x_tile, out_tile = (x[0], x[1] + row * x[2], x[2]), (out[0], out[1] + row * out[2], out[2])
-        _tile(x_tile, w, out_tile, count, depth)
+        _tile(x_tile, w, out_tile, count, depth, scales)
         row += count

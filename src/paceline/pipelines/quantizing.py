@@ -1,0 +1,178 @@
+"""The quantizing stage: from the first format to one whose KL is within the limit."""
+
+import gc
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from paceline import quant
+from paceline.pipelines.budget import Costs
+from paceline.pipelines.candidate import Candidate, Verdict
+from paceline.pipelines.machine import free_bytes
+from paceline.pipelines.progress import Progress
+from paceline.pipelines.prompts import Prompts
+from paceline.pipelines.quality import Quality
+from paceline.pipelines.source import Source
+from paceline.pipelines.texts import Texts, first_tokens
+from paceline.report import Attempt, LayerShare, Quantization
+from paceline.specdecode import compute_dtype
+
+_COPIES = 2.5  # of the weights that the device must hold, to run the whole model at once
+_JUDGED_TOKENS = {"cpu": 3072, "cuda": 16384}
+_CALIBRATION_TOKENS = {"cpu": 2048, "cuda": 32768}
+_FITTED_TOKENS = {"cpu": 2**15, "cuda": 2**18}  # unless more are asked for by --recover
+_MOST_TOKENS = {"cpu": 2**22, "cuda": 2**26}
+_FITTING_SHARE, _WRITING_SHARE = 0.7, 0.3  # of the time that is left
+_MOST_KEPT = 0.25  # of the quantized weights
+_SHOWN_LAYERS = 8
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Stage:
+    source: Source
+    quality: Quality
+    device: torch.device
+    costs: Costs
+    deadline: float  # on `time.monotonic`'s clock
+    progress: Progress
+    attempts: list[Attempt] = field(default_factory=list)
+
+    def write(
+        self, prompts: Prompts | None, folder: Path, modelopt: Path | None = None
+    ) -> Quantization:
+        """Export the first format that meets its limit, or else the last that may be tried."""
+        started, device = time.monotonic(), self.device
+        needed = _COPIES * self.costs.parameters * compute_dtype(device).itemsize
+        layerwise = needed > free_bytes(device)
+        texts = Texts(
+            self.source, prompts, None if layerwise else device, self.costs, self.progress
+        )
+        affordable = 0.01 * self._left / self.costs.batched_token
+        held_out = texts.held_out(int(min(max(affordable, 512), _JUDGED_TOKENS[device.type])))
+        for format in self.quality.formats(device):
+            scheme, limit = self.quality.scheme(format), self.quality.limit(format)
+            tokens = _CALIBRATION_TOKENS[device.type]
+            calibration = texts.training(tokens, 0.05 * self._left) if scheme.needs_data else []
+            texts.release()
+            self.progress(f"Quantizing to {format.name}")
+            candidate = Candidate(self.source, held_out, device, layerwise)
+            candidate.quantize(scheme, calibration)
+            verdict = self._repair(candidate, format, texts)
+            self.progress("Finding the sensitive layers")
+            layers = candidate.sensitivities(rows=1 if verdict.kl <= limit else 4)
+            kept, verdict = self._keep_worst(candidate, format, layers, verdict)
+            if verdict.kl <= limit or format is self.quality.formats(device)[-1]:
+                break
+            _log.warning(
+                "%s has KL %.2g, over %g. Trying a safer one.", format.name, verdict.kl, limit
+            )
+            candidate.model = None
+            gc.collect()
+        with quant.layers_in_floats(candidate.model, kept):
+            self._export(candidate, folder, modelopt)
+        return Quantization(
+            format=format.name,
+            kv_cache=scheme.kv_cache,
+            kl=verdict.kl,
+            kl_limit=limit,
+            top1_agreement=verdict.top1_agreement,
+            kl_tokens=verdict.tokens,
+            original_bytes=candidate.original_bytes,
+            bytes=sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+            attempts=self.attempts,
+            sensitive_layers=[LayerShare(s.layer, s.share) for s in layers[:_SHOWN_LAYERS]],
+            float_layers=kept,
+            layer_by_layer=layerwise,
+            seconds=time.monotonic() - started,
+        )
+
+    @property
+    def _left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0.0)
+
+    def _note(self, format: quant.Format, step: str, verdict: Verdict) -> Verdict:
+        if not math.isfinite(verdict.kl):
+            raise FloatingPointError(f"In {format.name}, the KL is {verdict.kl}.")
+        self.attempts.append(Attempt(format.name, step, verdict.kl))
+        return verdict
+
+    def _repair(self, candidate: Candidate, format: quant.Format, texts: Texts) -> Verdict:
+        """4 bits are always fitted. Distillation follows while the KL is over the limit."""
+        began, costs, recover = time.monotonic(), self.costs, self.quality.recover
+        verdict, limit = (
+            self._note(format, "rounded", candidate.judge()),
+            self.quality.limit(format),
+        )
+        if verdict.kl <= limit and format.bits == 8 and not recover:
+            return verdict
+        # Set aside: two more verdicts, the sensitive layers, the export, and any safer format.
+        ending = 5 * (time.monotonic() - began) + 3 * costs.load
+        last = format is self.quality.formats(self.device)[-1]
+        stop = time.monotonic() + (self._left - ending) * (1 if last or recover else 0.7)
+
+        def left() -> float:
+            return max(stop - time.monotonic(), 0.0)
+
+        wanted = left() / costs.trained_token if recover or verdict.kl > limit else 0
+        tokens = min(max(wanted, self._fitted(left())), _MOST_TOKENS[self.device.type])
+        examples = texts.training(int(tokens), _WRITING_SHARE * left())
+        texts.release()
+        fitted = first_tokens(examples, self._fitted(left()))
+        candidate.fit(fitted, self.progress)
+        verdict = self._note(format, "fitted", candidate.judge())
+        if (recover or verdict.kl > limit) and not candidate.layerwise:
+            # The fitted texts have had their errors taken out, so others teach more.
+            fresh = examples[len(fitted) :]
+            examples = fresh if len(fresh) > len(fitted) / 2 else examples
+            verdict = candidate.distil(examples, stop, 0 if recover else limit, self.progress)
+            self._note(format, "distilled", verdict)
+        return verdict
+
+    def _fitted(self, seconds: float) -> int:
+        """As many tokens as the time allows, and as leave room for one layer's activations."""
+        config, device = self.source.config.get_text_config(), self.device
+        width = 12 * config.hidden_size + 6 * config.intermediate_size
+        limits = (
+            (_FITTING_SHARE * seconds - self.costs.rounding) / self.costs.fitted_token,
+            0.5 * free_bytes(device) / width / compute_dtype(device).itemsize,
+            _FITTED_TOKENS[device.type] * (4 if self.quality.recover else 1),
+        )
+        return int(max(min(limits), _CALIBRATION_TOKENS["cpu"]))
+
+    def _keep_worst(
+        self,
+        candidate: Candidate,
+        format: quant.Format,
+        layers: list[quant.Sensitivity],
+        start: Verdict,
+    ) -> tuple[list[str], Verdict]:
+        """Leave in floats as few layers as meet the limit, or none if a quarter would not."""
+        limit, total = self.quality.limit(format), sum(layer.parameters for layer in layers)
+        if start.kl <= limit:
+            return [], start
+        self.progress("Trying the worst layers in floats")
+        worst = sorted(layers, key=lambda layer: -layer.share / layer.parameters)
+        for part in (1 / 8, 1 / 4, 1 / 2, 1):
+            kept, room = [], part * _MOST_KEPT * total
+            for layer in worst:
+                if layer.separable and layer.parameters <= room:
+                    kept.append(layer.layer)
+                    room -= layer.parameters
+            with quant.layers_in_floats(candidate.model, kept):
+                verdict = candidate.judge()
+            if verdict.kl <= limit:
+                return kept, self._note(format, f"{len(kept)} layers kept in floats", verdict)
+        self._note(format, f"{len(kept)} layers tried in floats, and put back", verdict)
+        return [], start
+
+    def _export(self, candidate: Candidate, folder: Path, modelopt: Path | None) -> None:
+        told = partial(self.progress, "Exporting the target")
+        self.source.save_quantized(candidate.model, folder, on_progress=told)
+        if modelopt:
+            self.source.save_quantized(candidate.model, modelopt, layout="modelopt")
