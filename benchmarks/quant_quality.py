@@ -44,7 +44,7 @@ def checkpoint(method: str, source: Source, options: argparse.Namespace) -> Path
     elif method == "rounded":
         model = source.load(torch.float32)
         batches = packed(first_tokens(examples, 2048), model.device)
-        quant.quantize(model, options.format, batches, source.config.dtype)
+        quant.quantize(model, options.format, batches, source.stored_dtype)
         source.save_quantized(model, folder)
     else:
         tokens = options.work / f"{method}.json"

@@ -27,13 +27,13 @@ def optimized(request, tmp_path_factory, command):
     folder = tmp_path_factory.mktemp(request.param)
     data = ["--data", tiny.write_questions(folder / "prompts.jsonl", 300)]
     if request.param == "smollm2":
-        arguments = [SMOLLM, *data, "--budget", "3m"]
+        arguments = [SMOLLM, *data, "--budget", "200s"]
     elif request.param == "qwen3":
         # vLLM's Qwen3 has no windows for single layers.
         model = tiny.save(folder / "model", "qwen3", use_sliding_window=False)
-        arguments = [model, *data, "--budget", "75s"]
+        arguments = [model, *data, "--budget", "90s"]
     else:
-        arguments = [tiny.save(folder / "model", "mistral", num_hidden_layers=2), "--budget", "75s"]
+        arguments = [tiny.save(folder / "model", "mistral", num_hidden_layers=2), "--budget", "90s"]
     [report] = command("optimize", *arguments, "--out", folder / "out")
     assert report == json.loads((folder / "out" / "report.json").read_text())
     return folder / "out"

@@ -80,7 +80,7 @@ def drop_a_weight(model):
         (lambda model: (model / "chat_template.jinja").unlink(), "no chat template"),
         (lambda model: (model / "model.safetensors").unlink(), "no safetensors"),
         (lambda model: (model / "model.safetensors").write_text("x"), "Cannot read the weights"),
-        (lambda model: tiny.config("qwen3_moe").save_pretrained(model), "is a qwen3_moe model"),
+        (lambda model: tiny.config("mixtral").save_pretrained(model), "is a mixtral model"),
         (
             lambda model: tiny.config(vocab_size=300).save_pretrained(model),
             "Cannot read the weights",

@@ -3,6 +3,7 @@
 import json
 import shlex
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,10 +16,12 @@ from paceline import pipelines
 from paceline.draft import load_draft, save_draft
 from paceline.pipelines import drafting
 from paceline.pipelines.answers import Answers
+from paceline.pipelines.job import Job
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.source import Source
 from paceline.pipelines.student import Student
 from paceline.quant import quantize, save_quantized
+from paceline.seqpack import InputError
 
 RECIPE = """\
 kind: draft
@@ -165,6 +168,15 @@ def test_experts_and_a_multimodal_gemma_get_a_draft(tmp_path, family, method):
     train(f"model={family}", f"method={method}", "states_gb=0", "loss=kl", "steps=12")
     first, *_, last = metrics(tmp_path / "run")
     assert last["loss"] < first["loss"]
+
+
+def test_a_draft_may_join_a_quantized_target_but_not_replace_a_draft(tmp_path):
+    pipelines.quantize(tiny.save("original"), "both", max_kl=1)
+    arguments = "both/target", "both", False, None, {}, None, None, True
+    assert Job.open(*arguments).overwrite
+    Path("both/draft").mkdir()
+    with pytest.raises(InputError, match="--overwrite"):
+        Job.open(*arguments)
 
 
 @pytest.mark.slow

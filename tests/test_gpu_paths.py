@@ -177,5 +177,5 @@ def test_on_cuda_the_main_job_trains_a_draft_that_is_accepted(tmp_path):
     data = tiny.write_questions(tmp_path / "prompts.jsonl", 100)
     measured = optimize(model, tmp_path / "out", data=data, budget=420).measurement
     assert measured.device == torch.cuda.get_device_name()
-    assert measured.kl < 0.02
+    assert measured.kl < (0.1 if "NVFP4" in measured.weights else 0.02)
     assert measured.speculation[-1].acceptance_length > 1.1

@@ -15,6 +15,8 @@ from paceline.pipelines.quality import Quality
 from paceline.quant import FORMATS
 from paceline.train import MetricsLog
 
+pytestmark = pytest.mark.slow
+
 RECIPE = """\
 kind: distill
 model: model
@@ -113,6 +115,26 @@ def test_a_named_format_is_never_replaced_and_its_work_is_kept(tmp_path):
     assert f"{kept['kl']:.3g} nats" in result.stderr
     assert (kept["format"], kept["float_layers"]) == ("int4", [])
     assert not (tmp_path / "out/target").exists()
+    target = "out/.paceline-partial/new/target"
+    assert_refused(paceline("draft", target, "--out", "out"), "delete its own input")
+
+
+def test_a_failure_in_distillation_keeps_the_fitted_model(monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("paceline.train.loop.backward_step", out_of_memory)
+    *_, fitted, last = run("--format", "int4", "--recover")["attempts"]
+    assert last["kl"] == fitted["kl"]
+
+
+def test_with_no_time_left_and_one_word_answers_it_still_judges_on_many_tokens(
+    tmp_path, monkeypatch
+):
+    rows = [{"question": question, "answer": "7"} for question in tiny.questions(40)]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    monkeypatch.setattr(quantizing.Stage, "_left", 0.0)
+    assert run("--format", "nvfp4", "--max-kl", 5, "--recover")["kl_tokens"] > 100
 
 
 def test_the_devices_own_format_gives_way_to_a_safer_one(monkeypatch):
@@ -138,7 +160,7 @@ def test_a_model_too_large_for_the_device_goes_layer_by_layer(monkeypatch):
 
 def test_experts_are_quantized_and_the_engine_answers_with_them():
     tiny.save("moe", "qwen3_moe", **quantized.SIZES)
-    assert run("--format", "int4", "--max-kl", 1, model="moe")["kl"] > 0
+    assert run("--format", "int4", "--max-kl", 1, "--recover", model="moe")["kl"] > 0
     result = paceline("generate", "out", "Hello", "--max-new-tokens", 6, "--json")
     ids = tiny.tokenizer().apply_chat_template(
         [{"role": "user", "content": "Hello"}], add_generation_prompt=True, return_tensors="pt"

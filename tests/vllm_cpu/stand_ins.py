@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from vllm import _cpu_ops, _custom_ops
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.model_executor.layers.quantization import modelopt
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     unpack_quantized_values_into_int32,
 )
@@ -123,7 +124,10 @@ def install():
     torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, _: out.copy_(
         (x / scale).clamp(-448, 448)
     )
+    for config in (modelopt.ModelOptFp8Config, modelopt.ModelOptNvFp4Config):
+        config.get_supported_act_dtypes = lambda _: [torch.float32]
     cpu_attn._get_attn_isa = lambda *_, **__: "vec"
+    cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = lambda _: True
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = paged_attention
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None

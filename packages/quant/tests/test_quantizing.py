@@ -182,3 +182,5 @@ def test_bad_requests_name_their_cause():
         quant.quantize(quantized.original(), "fp8")
     with pytest.raises(InputError, match=r"keep has \*\.dwn_proj"):
         quantized.model("int8", keep=("*.dwn_proj",))
+    with pytest.raises(InputError, match=r"layers\.0\.mlp\.experts\. Experts cannot"):
+        quantized.model("int8", "qwen3_moe", keep=("*.layers.0.*",))

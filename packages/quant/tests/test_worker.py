@@ -65,6 +65,15 @@ def test_a_checkpoint_restores_quantizers_before_it_loads_through_a_symlink(tmp_
         assert torch.equal(worker.model(TOKENS).logits, expected)
 
 
+def test_loading_drops_what_the_checkpoint_does_not_have(tmp_path):
+    worker = worker_for("int4")
+    expected = worker.model(TOKENS).logits
+    worker.save_checkpoint(tmp_path)
+    quant.fit(worker.model, quantized.batch())
+    worker.load_checkpoint(tmp_path)
+    assert torch.equal(worker.model(TOKENS).logits, expected)
+
+
 def test_a_model_that_modelopt_quantized_is_saved_and_folded(tmp_path):
     import modelopt.torch.quantization as mtq
 

@@ -31,12 +31,13 @@ class Answering:
     seconds: float = math.inf
     seconds_per_token: float = 1.0  # roughly, so that a batch fits in the time
     max_new_tokens: int | None = None
+    tokens: float = math.inf  # of finished answers and their prompts, that are enough
 
 
 def answer(
     engine: EmbeddedEngine, prompts: list[list[int]], job: Answering, progress: Progress
 ) -> Answers:
-    """Answer until the time or the rounds run out."""
+    """Answer until there are enough tokens, or the time or the rounds run out."""
     started, room = time.monotonic(), free_bytes(torch.device("cpu")) * _HOST_MEMORY_SHARE
     left = room if job.states_gb is None else job.states_gb * 1e9
     examples: list[Example] = []
@@ -48,13 +49,14 @@ def answer(
         left -= sum(states.nbytes for states in example.features.values())
         examples.append(example if left >= 0 else replace(example, features={}))
 
-    written = 0
+    written = held = 0
     for completion in _rounds(engine, prompts, job, room):
         unfinished[completion.index] = completion
         if completion.done:
             keep(unfinished.pop(completion.index))
             written += len(completion.token_ids)
-        spent = (time.monotonic() - started) / job.seconds
+            held += len(examples[-1])
+        spent = max((time.monotonic() - started) / job.seconds, held / job.tokens)
         done = max(min(spent, 1), len(examples) / len(prompts) / job.rounds)
         progress("Answering", done, f"{len(examples):,} answers, {written:,} tokens")
         if spent >= 1 and len(completion.token_ids) > 1:
@@ -79,7 +81,7 @@ def _rounds(
     limits = (
         free_bytes(device) * _DEVICE_MEMORY_SHARE[device.type] / cache,
         room / 2 / states,  # Each slot also holds its last answer's.
-        job.seconds / job.seconds_per_token / length,
+        min(job.seconds / job.seconds_per_token, job.tokens) / length,
         _LARGEST_BATCH[device.type],
     )
     batch_size = max(int(min(limits)), 1)

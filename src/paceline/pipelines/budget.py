@@ -40,6 +40,7 @@ class Costs:
     parameters: int
     first_step: float  # compiling a draft's training step
     rounding: float = 0  # the part of fitting that does not grow with its tokens
+    fitted_token: float = 0
 
     @classmethod
     def estimate(cls, source: Source, device: torch.device) -> "Costs":
@@ -52,11 +53,9 @@ class Costs:
             parameters=size,
             first_step=120 * (device.type == "cuda"),
             rounding=size / (8e6 if device.type == "cpu" else 1e8),
+            # Half of its products are float32, which a GPU does many times more slowly.
+            fitted_token=(9 if device.type == "cpu" else 40) * size / speed.flops,
         )
-
-    @property
-    def fitted_token(self) -> float:
-        return 2.9 * self.batched_token
 
     @property
     def trained_token(self) -> float:
@@ -97,9 +96,10 @@ class Budget:
         self.seconds = 60 * math.ceil(max(minutes, self._least(costs, 2048) * 1.5 / 60))
         self._announce()
 
-    def settle_for_quantizing(self, costs: Costs, name: str) -> None:
+    def settle_for_quantizing(self, costs: Costs, name: str, fits: bool) -> None:
         """A run that meets its limit ends sooner."""
         least = self.spent + _FIRST_USE + costs.quantizing
+        least += fits * (costs.rounding + 2 * _FEWEST_TOKENS * costs.batched_token)
         if not self.seconds:
             wanted = costs.parameters / _PARAMETERS_A_TOKEN * costs.trained_token + costs.rounding
             fewest, most = _DEFAULT_MINUTES

@@ -1,5 +1,6 @@
 """The target in one format: quantizing it, judging it, and the ways to bring its KL down."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,6 +21,7 @@ from paceline.specdecode import compute_dtype
 ROW_TOKENS = {"cpu": 1024, "cuda": 4096}
 _MOST_EPOCHS, _EVALUATIONS = 3, 4
 _RANK = 16
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,11 @@ class Candidate:
             objective, optimizer = quant.Distillation(model), quant.optimizer_for(model)
             steps = loop.train(model, objective, batches, [optimizer], schedule)
             while best.kl > enough:
-                step = next(steps, None)
+                try:
+                    step = next(steps, None)
+                except (torch.OutOfMemoryError, FloatingPointError) as error:
+                    _log.warning("Distillation stopped, and keeps its best: %s", str(error)[:80])
+                    break
                 if step is None or (enough and step.progress >= judged / _EVALUATIONS):
                     judged += 1
                     if (verdict := self.judge()).kl < best.kl:
@@ -135,7 +141,12 @@ class Candidate:
             quant.train_scales(self.model)
             if self.format.span:  # Its scales are too coarse to learn.
                 quant.train_deltas(self.model, _RANK)
+            # transformers stacks each layer's quantized experts, and would keep them all.
+            if experts := any(parameter.ndim == 3 for parameter, _ in own):
+                self.model.train().activation_checkpointing_enable({"use_reentrant": False})
             yield [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        if experts:
+            self.model.eval().activation_checkpointing_disable()
         for parameter, dtype in own:
             if parameter.requires_grad:
                 parameter.data = parameter.data.to(self.stored_dtype).to(dtype)

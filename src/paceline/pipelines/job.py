@@ -50,7 +50,7 @@ class Job:
         wanted = draft_settings(settings)
         # A draft joins a target that has none, which replaces nothing.
         overwrite = overwrite or (joins and _awaits_draft(out, Path(model)))
-        check_output(out, overwrite)
+        check_output(out, overwrite, filter(None, [model, wanted.start]))
         with clock.paused():
             source = Source.open(model).for_engine()
             design = Design.of(wanted, source.config)
@@ -84,7 +84,7 @@ class Job:
     def staged(self) -> Iterator[Path]:
         explaining = explaining_failures(
             "Check that the model's weights and outputs are finite.",
-            "Free it of other jobs, or use a `draft` recipe with a lower capacity.",
+            "Free it of other jobs, or use a `distill` or `draft` recipe with a lower capacity.",
         )
         with explaining, staged(self.out, self.overwrite) as folder:
             with self.budget.paused():

@@ -4,7 +4,7 @@ import json
 import logging
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -27,8 +27,11 @@ _OF_A_TARGET = ("draft", "report.json", "quantization.json", MODELOPT_TARGET)
 _log = logging.getLogger(__name__)
 
 
-def check_output(out: Path, overwrite: bool) -> None:
+def check_output(out: Path, overwrite: bool, inputs: Iterable[str | Path] = ()) -> None:
     """Refuse a place where a result would replace something that the user did not give up."""
+    for given in (Path(name).resolve() for name in inputs):
+        if given.is_relative_to(out / _STAGING):
+            raise InputError(f"The run would delete its own input, {given}. Use another --out.")
     if holds_earlier_run(out, _MANIFEST, [_STAGING]) and not overwrite:
         raise InputError(f"{out} holds an earlier result. Add --overwrite, or use another --out.")
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
@@ -28,7 +28,6 @@ class Prompts:
     held_out: list[list[int]]
     too_long: int  # how many were left out
     answers: Mapping[tuple[int, ...], str] = field(default_factory=dict)  # that their rows had
-    written: bool = False  # by the model
 
 
 def load_prompts(
@@ -45,13 +44,19 @@ def load_prompts(
 
 
 def write_prompts(
-    engine: EmbeddedEngine, source: Source, seconds: float, costs: Costs, progress: Progress
+    engine: EmbeddedEngine,
+    source: Source,
+    seconds: float,
+    costs: Costs,
+    progress: Progress,
+    fewest: int = _FEWEST_WRITTEN,
+    seed: int = 0,
 ) -> Prompts:
     """Have the model continue an empty user turn, which gives a request (arXiv 2406.08464)."""
     tokenizer, started = source.tokenizer, time.monotonic()
     expected = int(seconds / costs.batched_token / _WRITTEN_TOKENS)
-    batch_size = min(max(expected // 4, _FEWEST_WRITTEN), 32)
-    decoding = Decoding(_WRITTEN_TOKENS, temperature=1.0, batch_size=batch_size, seed=0)
+    batch_size = min(max(expected // 4, fewest), 32)
+    decoding = Decoding(_WRITTEN_TOKENS, temperature=1.0, batch_size=batch_size, seed=seed)
     special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
     special |= engine.stop_tokens
     texts, finished = [], 0
@@ -64,11 +69,9 @@ def write_prompts(
             texts.append(text)
         done = (time.monotonic() - started) / seconds
         progress("Writing prompts", min(done, 1), f"{len(texts):,} prompts")
-        if done >= 1 and finished >= _FEWEST_WRITTEN:
+        if done >= 1 and finished >= fewest:
             break
-    return replace(
-        _hold_out(map(Prompt.from_text, texts), source, "What the model wrote"), written=True
-    )
+    return _hold_out(map(Prompt.from_text, texts), source, "What the model wrote")
 
 
 def _user_turn_opening(source: Source) -> list[int]:

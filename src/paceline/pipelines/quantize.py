@@ -56,7 +56,7 @@ def quantize(
     job = Job.open(model, out, overwrite, template_arguments, {}, budget, started)
     source = job.source.unquantized()
     job.spare_inputs()
-    job.budget.settle_for_quantizing(job.costs, source.name)
+    job.budget.settle_for_quantizing(job.costs, source.name, recover or format in ("int4", "nvfp4"))
     prompts = job.prompts(data, columns)
     final = Optimized(job.out, source.name, template_arguments=source.template_arguments)
     with job.staged() as folder:

@@ -48,7 +48,7 @@ class Stage:
     ) -> Quantization:
         """Export the first format that meets its limit, or else the last that may be tried."""
         started, device = time.monotonic(), self.device
-        needed = _COPIES * self.costs.parameters * compute_dtype(device).itemsize
+        needed = _COPIES * self.costs.parameters * self._itemsize
         layerwise = needed > free_bytes(device)
         texts = Texts(
             self.source, prompts, None if layerwise else device, self.costs, self.progress
@@ -93,6 +93,10 @@ class Stage:
         )
 
     @property
+    def _itemsize(self) -> int:
+        return max(compute_dtype(self.device).itemsize, self.source.stored_dtype.itemsize)
+
+    @property
     def _left(self) -> float:
         return max(self.deadline - time.monotonic(), 0.0)
 
@@ -111,10 +115,12 @@ class Stage:
         )
         if verdict.kl <= limit and format.bits == 8 and not recover:
             return verdict
-        # Set aside: two more verdicts, the sensitive layers, the export, and any safer format.
-        ending = 5 * (time.monotonic() - began) + 3 * costs.load
+        # Set aside: more verdicts, the sensitive layers, the export, and any safer format.
+        ending = (5 if verdict.kl <= limit else 12) * (time.monotonic() - began) + 3 * costs.load
         last = format is self.quality.formats(self.device)[-1]
-        stop = time.monotonic() + (self._left - ending) * (1 if last or recover else 0.7)
+        stop = time.monotonic() + (self._left - ending) * (
+            1 if last or verdict.kl <= limit else 0.7
+        )
 
         def left() -> float:
             return max(stop - time.monotonic(), 0.0)
@@ -137,10 +143,11 @@ class Stage:
     def _fitted(self, seconds: float) -> int:
         """As many tokens as the time allows, and as leave room for one layer's activations."""
         config, device = self.source.config.get_text_config(), self.device
-        width = 12 * config.hidden_size + 6 * config.intermediate_size
+        routed = getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 0)
+        width = (12 + 10 * (routed or 0)) * config.hidden_size + 6 * config.intermediate_size
         limits = (
             (_FITTING_SHARE * seconds - self.costs.rounding) / self.costs.fitted_token,
-            0.5 * free_bytes(device) / width / compute_dtype(device).itemsize,
+            0.5 * free_bytes(device) / width / self._itemsize,
             _FITTED_TOKENS[device.type] * (4 if self.quality.recover else 1),
         )
         return int(max(min(limits), _CALIBRATION_TOKENS["cpu"]))

@@ -17,7 +17,6 @@ from paceline.pipelines.run_folder import RunFolder
 from paceline.pipelines.source import Source
 from paceline.pipelines.trainee import Trainee
 from paceline.seqpack import InputError, Objective, sft_objective
-from paceline.specdecode import compute_dtype
 
 # A run goes on under new values of these. Any other change makes it another run.
 _ADJUSTABLE = {"steps", "epochs", "eval_every", "save_every", "activation_checkpointing"}
@@ -55,8 +54,7 @@ def run_sft(
     with folder.claimed(identity, overwrite):
         objective: Objective[Any] = sft_objective
         if recipe.quant:
-            dtype = source.config.dtype or compute_dtype(available_device())
-            quantize_once(trainee.model.eval(), feed, dtype, folder, progress)
+            quantize_once(trainee.model.eval(), feed, source.stored_dtype, folder, progress)
             objective = choose_what_trains(trainee.model.train(), recipe)
         done, last = _fit(trainee, objective, feed, folder, progress)
         progress("Exporting")

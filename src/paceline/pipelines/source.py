@@ -75,6 +75,10 @@ class Source:
     def quantization(self) -> dict[str, Any]:
         return getattr(self.config, "quantization_config", None) or {}
 
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+
     def unquantized(self) -> "Source":
         if self.quantization:
             raise InputError(

@@ -15,7 +15,7 @@ from paceline.seqpack import Example, InputError
 from paceline.specdecode import Decoding, EmbeddedEngine
 
 _LONGEST_ANSWER = 384  # tokens. Many short texts say more about a model than a few long ones.
-_JUDGED_ANSWER = 64
+_JUDGED_ANSWER, _FEWEST_SCORED = 64, 192
 _WRITING_SHARE = 0.25  # of the time for new text, where the prompts have to be written too
 
 
@@ -46,31 +46,35 @@ class Texts:
             )
         self._engine: EmbeddedEngine | None = None
         self._written: list[Example] = []
-        self._held_out = (self.prompts or self._write_prompts(0)).held_out
+        self._held_out = self.prompts.held_out if self.prompts else []
 
     def held_out(self, tokens: int) -> list[Example]:
-        if given := first_tokens(self._given(self._held_out), tokens):
+        """About that many tokens, with enough of them scored for a mean to be worth taking."""
+        given = first_tokens(self._given(self._held_out), tokens)
+        if self.device is None or sum(int(x.loss_mask.sum()) for x in given) >= _FEWEST_SCORED:
             return given
-        assert self.prompts
-        prompts, room = self._held_out, tokens - _JUDGED_ANSWER
-        count = max(tokens // (len(prompts[0]) + _JUDGED_ANSWER), 1)
+        if not self._held_out:
+            self._held_out = self._write_prompts(0, fewest=tokens // (2 * _JUDGED_ANSWER), seed=1)
+        planned = (_scored(prompt, [0] * _JUDGED_ANSWER) for prompt in self._held_out)
+        prompts = self._held_out[: len(first_tokens(planned, tokens))]
         self.progress("Answering for the KL")
-        decoding = Decoding(max(_JUDGED_ANSWER, min(room // len(prompts), 256)), batch_size=32)
-        answers = self._started().generate(prompts[:count], decoding)
-        return [_scored(a.prompt_ids, a.token_ids) for a in answers]
+        decoding = Decoding(max(_JUDGED_ANSWER, _FEWEST_SCORED // len(prompts)), batch_size=32)
+        return [
+            _scored(a.prompt_ids, a.token_ids) for a in self._started().generate(prompts, decoding)
+        ]
 
     def training(self, tokens: int, seconds: float) -> list[Example]:
         """About that many tokens, or as many as there are after writing for `seconds`."""
-        assert self.prompts
-        found = first_tokens(self._given(self.prompts.train), tokens) + self._written
+        prompts, seconds = self.prompts.train if self.prompts else [], max(seconds, 1.0)
+        found = first_tokens(self._given(prompts), tokens) + self._written
         if self.device and (missing := tokens - sum(map(len, found))) > tokens / 2:
-            seconds = min(seconds, 1.5 * missing * self.costs.batched_token)
-            prompts = self.prompts.train
-            if self.prompts.written and seconds > 200 * len(prompts) * self.costs.batched_token:
-                prompts = self._write_prompts(seconds * _WRITING_SHARE).train
-                prompts = [prompt for prompt in prompts if prompt not in self._held_out]
-                seconds *= 1 - _WRITING_SHARE
-            job = Answering((), 0, seconds=seconds, seconds_per_token=self.costs.batched_token)
+            token = self.costs.batched_token
+            if not prompts:
+                share = _WRITING_SHARE * min(seconds, 2 * missing * token)
+                prompts = self._write_prompts(share, seed=2 + len(self._written))
+                prompts = [p for p in prompts if p not in self._held_out] or prompts
+                seconds -= share
+            job = Answering((), 0, seconds=seconds, seconds_per_token=token, tokens=missing)
             written = answer(self._started(), prompts, job, self.progress)
             self._written += [*written.train, *written.held_out]
             found += [*written.train, *written.held_out]
@@ -82,11 +86,11 @@ class Texts:
         gc.collect()
 
     def _given(self, prompts: list[list[int]]) -> Iterable[Example]:
-        assert self.prompts
+        answers = self.prompts.answers if self.prompts else {}
         tokenizer, context = self.source.tokenizer, self.source.context or 2**31
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         for prompt in prompts:
-            if text := self.prompts.answers.get(tuple(prompt)):
+            if text := answers.get(tuple(prompt)):
                 ids = [
                     *tokenizer.encode(text[: 20 * _LONGEST_ANSWER], add_special_tokens=False),
                     *end,
@@ -95,10 +99,10 @@ class Texts:
             elif self.device is None:
                 yield _scored(prompt[:1], prompt[1:])
 
-    def _write_prompts(self, seconds: float) -> Prompts:
-        engine, seconds = self._started(), max(seconds, 1e-3)
-        self.prompts = write_prompts(engine, self.source, seconds, self.costs, self.progress)
-        return self.prompts
+    def _write_prompts(self, seconds: float, seed: int, fewest: int = 0) -> list[list[int]]:
+        options = max(seconds, 1e-3), self.costs, self.progress, max(fewest, 8), seed
+        written = write_prompts(self._started(), self.source, *options)
+        return written.held_out + written.train
 
     def _started(self) -> EmbeddedEngine:
         assert self.device

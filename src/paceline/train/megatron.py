@@ -46,6 +46,7 @@ class MegatronModel(nn.Module):
         provider = self.bridge.to_megatron_provider()
         provider.params_dtype, provider.bf16 = dtype, dtype == torch.bfloat16
         provider.fp16 = provider.gradient_accumulation_fusion = False
+        provider.moe_grouped_gemm = False  # Quantizers are found beside a weight of their own.
         provider.calculate_per_token_loss = True
         provider.finalize_model_grads_func = distributed.finalize_model_grads
         if not HAVE_TE:
@@ -55,14 +56,14 @@ class MegatronModel(nn.Module):
                 normalization="RMSNorm",
             )
             spec.submodules.self_attention.submodules.core_attention = _PackedAttention
-            provider.transformer_layer_spec, provider.moe_grouped_gemm = spec, False
+            provider.transformer_layer_spec = spec
             for fusion in _FUSIONS:
                 setattr(provider, fusion, False)
         provider.finalize()
         [self.module] = provider.provide_distributed_model(
             wrap_with_ddp=False, use_cpu_initialization=True, mixed_precision_wrapper=None
         )
-        self.module.to(dtype)
+        self.module.to("cuda" if torch.cuda.is_available() else "cpu", dtype)
         self.config = self.module.config
 
     def final_states(self, batch: PackedBatch) -> Tensor:
@@ -125,8 +126,9 @@ class MegatronTrainer:
             forward_only=False,
         )
         sums = {name: float(sum(part[name] for part in parts)) for name in parts[0]}
-        if not torch.tensor(sums["loss"]).isfinite():
-            raise FloatingPointError(f"The step has loss {sums['loss']}.")
+        gradients: Any = [p.main_grad for p in self.model.parameters() if p.requires_grad]  # type: ignore[attr-defined]
+        if not (sums["loss"] + nn.utils.get_total_norm(gradients)).isfinite():
+            raise FloatingPointError("The step's loss or gradient is not finite.")
         _, norm, _ = self.optimizer.step()
         means = {name: total / max(sums["tokens"], 1) for name, total in sums.items()}
         return means | {"tokens": sums["tokens"], "grad_norm": float(norm)}

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -39,6 +40,7 @@ def save_quantized(
     config.architectures, config.dtype = [type(model).__name__], rounding_of(slots(model)).dtype
     config.get_text_config().dtype = config.dtype
     config.quantization_config = describe(model, layout)
+    _warn_of_experts(model)
     folder.mkdir(parents=True, exist_ok=True)
     modules = {name.rpartition(".")[0]: None for name in own_state(model)}
     done = {name: number / len(modules) for number, name in enumerate(modules)}
@@ -59,6 +61,16 @@ def save_quantized(
         shutil.copymode(folder / "config.json", file)
     # save_pretrained refuses settings that many published models have, such as an unused top_p.
     model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _warn_of_experts(model: PreTrainedModel) -> None:
+    experts = [slot for slot in slots(model) if slot.expert is not None]
+    gemma = model.config.model_type.startswith("gemma4")
+    if experts and (gemma or rounding_of(experts).format.name in ("w8a8", "nvfp4")):
+        logging.getLogger(__name__).warning(
+            "transformers cannot read these experts, and may not say so. Load the checkpoint with "
+            "vLLM or paceline.quant.load_quantized."
+        )
 
 
 def _save_shards(weights: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> None:

@@ -62,7 +62,9 @@ def describe(model: nn.Module, layout: Layout) -> dict[str, Any]:
 
 def modelopt_file(described: dict[str, Any]) -> dict[str, Any]:
     """`hf_quant_config.json`, which TensorRT-LLM and SGLang read."""
-    settings = {key: described[key] for key in ("quant_algo", "group_size") if key in described}
+    settings: dict[str, Any] = {
+        key: described[key] for key in ("quant_algo", "group_size") if key in described
+    }
     settings["kv_cache_quant_algo"] = "FP8" if "kv_cache_scheme" in described else None
     settings["exclude_modules"] = described["ignore"]
     return {"producer": {"name": "modelopt"}, "quantization": settings}

@@ -142,7 +142,7 @@ def _as_read(x: Tensor, group: list[Slot]) -> Tensor:
     static = len(x) and quantizers[0].is_enabled and unit_of(quantizers[0]) is not None
     if static and (largest := torch.linalg.vector_norm(x, torch.inf)) > quantizers[0].amax / 1.5:
         set_range(quantizers, largest)
-    return quantizers[0](x)  # type: ignore[no-any-return]
+    return quantizers[0](x)
 
 
 def _store(group: list[Slot], codes: Any, scales: Any) -> None:

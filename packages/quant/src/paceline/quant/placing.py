@@ -37,10 +37,10 @@ _INPUT_ATTRIBUTES = _ATTRIBUTES | {
 @contextmanager
 def modelopt() -> Iterator[Any]:
     """Its quantization module, kept from printing. The import takes seconds, so it waits."""
-    with redirect_stdout(io.StringIO()), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Failed to import modelopt")  # its optional plugins
-        import modelopt.torch.quantization as mtq
-        from modelopt.torch.quantization.nn.modules import tensor_quantizer as registry
+    with redirect_stdout(io.StringIO()):
+        with warnings.catch_warnings(action="ignore"):  # Megatron lists the kernels that it lacks.
+            import modelopt.torch.quantization as mtq
+            from modelopt.torch.quantization.nn.modules import tensor_quantizer as registry
 
         for name, function in ((WEIGHT_BACKEND, fake_weight), (_INPUT_BACKEND, _fake_input)):
             if not registry.is_registered_quant_backend(name):
@@ -65,7 +65,7 @@ def convert(model: nn.Module) -> None:
 def place(model: nn.Module, scheme: Scheme, dtype: torch.dtype) -> None:
     """Switch on, uncalibrated, the quantizers of a converted model that `scheme` asks for."""
     format, chosen = FORMATS[scheme.format], _chosen(model, scheme.keep)
-    settings = {"format": format.name, "group": _group_size(chosen, scheme)}
+    settings: dict[str, Any] = {"format": format.name, "group": _group_size(chosen, scheme)}
     settings["dtype"] = str(dtype).removeprefix("torch.")
     backend = {"backend": WEIGHT_BACKEND, "backend_extra_args": settings}
     on = {"enable": True}
@@ -97,11 +97,14 @@ def _chosen(model: nn.Module, keep: tuple[str, ...]) -> list[Slot]:
     for pattern in keep:
         if not any(fnmatchcase(slot.layer, pattern) for slot in slots(model, enabled=False)):
             raise InputError(f"keep has {pattern}, but the model has no linear layer of that name.")
-        groups = [
-            group
-            for group in groups
-            if group[0].expert is not None or not any(fnmatchcase(s.layer, pattern) for s in group)
-        ]
+        named = [g for g in groups if any(fnmatchcase(slot.layer, pattern) for slot in g)]
+        if experts := [group[0].layer for group in named if group[0].expert is not None]:
+            raise InputError(
+                f"keep has {pattern}, which takes in {experts[0]}. Experts cannot be kept in "
+                "floats: name the layers around them."
+            )
+        kept = {group[0].layer for group in named}
+        groups = [group for group in groups if group[0].layer not in kept]
     if not groups:
         raise InputError("The model has no decoder layer left to quantize.")
     return [slot for group in groups for slot in group]

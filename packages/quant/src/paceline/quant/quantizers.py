@@ -11,6 +11,7 @@ from paceline.quant.layers import (
     enabled_quantizers,
     fused_slots,
     is_quantized,
+    slots,
     switched_off,
     tensor_quantizers,
 )
@@ -47,8 +48,10 @@ def quantize(
             )
 
     def run(model: Any) -> None:
-        for batch in batches:
-            final_states(model, batch)
+        # The weights' ranges are taken where they are stored, which may not be where they run.
+        with switched_off([slot.quantizer for slot in slots(model)]):
+            for batch in batches:
+                final_states(model, batch)
 
     if not is_quantized(model):
         convert(model)

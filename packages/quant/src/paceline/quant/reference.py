@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,7 @@ class Reference:
         self, model: nn.Module, names: Iterable[str], device: torch.device | str | None = None
     ) -> None:
         state = own_state(model)
-        self.model = model
+        self.model: Any = model
         self.values = [(state[n], state[n].detach().to(device, copy=True)) for n in names]
 
     @contextmanager

@@ -43,6 +43,11 @@ def restore_quantizers(model: nn.Module, path: Path) -> None:
         with safe_open(path, "pt") as file:
             if int(file.metadata()["format_version"]) > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer Paceline. Upgrade to open it.")
+            listed = {entry.rpartition("/")[0] for entry in file.keys()}  # noqa: SIM118
+            for name, quantizer in quantizers.items():
+                quantizer.disable()
+                for key in [key for key in quantizer.state_dict() if f"{name}/{key}" not in listed]:
+                    delattr(quantizer, key)
             for name, given in literal_eval(file.metadata()["settings"]).items():
                 quantizers[name].set_from_attribute_config(given)
             for entry in file.keys():  # noqa: SIM118  # It is not a dict.

@@ -58,7 +58,7 @@ class _Expert(nn.Module):
         self.gate_proj, self.up_proj, self.down_proj = (nn.Linear(1, 1, False) for _ in range(3))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
 
 
 class SeparateExperts(nn.ModuleList):

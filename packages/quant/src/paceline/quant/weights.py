@@ -116,4 +116,4 @@ def fake_weight(weight: Tensor, quantizer: Any) -> Tensor:
     result = _StraightThrough.apply(weight, quantizer, dtype, *trained)
     # `recomputing_pointwise` keeps this in its place, so a step holds no quantized copy.
     result.redo = lambda: quantized(weight, quantizer, dtype)
-    return result  # type: ignore[no-any-return]
+    return result

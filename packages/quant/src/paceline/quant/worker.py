@@ -111,7 +111,7 @@ class QuantPolicyWorker:
     def without_model_config(self) -> Iterator[None]:
         """Megatron takes any module's `config` for a model's."""
         with ExitStack() as restoring:
-            for attributes in map(vars, tensor_quantizers(self.model).values()):
+            for attributes in (q.__dict__ for q in tensor_quantizers(self.model).values()):
                 if "config" in attributes:
                     restoring.callback(attributes.update, config=attributes.pop("config"))
             yield
