@@ -113,7 +113,7 @@ def test_a_named_format_is_never_replaced_and_its_work_is_kept(tmp_path):
     assert_refused(result, "over the limit of 0.0001")
     kept = json.loads((tmp_path / "out/.paceline-partial/new/quantization.json").read_text())
     assert f"{kept['kl']:.3g} nats" in result.stderr
-    assert (kept["format"], kept["float_layers"]) == ("int4", [])
+    assert {attempt["format"] for attempt in kept["attempts"]} == {"int4"}
     assert not (tmp_path / "out/target").exists()
     target = "out/.paceline-partial/new/target"
     assert_refused(paceline("draft", target, "--out", "out"), "delete its own input")

@@ -99,4 +99,4 @@ def test_the_page_is_self_contained_and_keeps_users_text_as_text(tmp_path):
     Reader().feed((tmp_path / "report.html").read_text())
     assert (tags.count("svg"), tags.count("script")) == (5, 0)
     assert all(link.startswith("#") for link in links)
-    assert "".join(text).count(hostile) == 4
+    assert "".join(text).count(hostile) == 5

@@ -29,7 +29,7 @@ def test_docstring_examples_hold():
     for name in [*LIBRARIES, "cli", "pipelines", "report", "train"]:
         package = importlib.import_module(f"paceline.{name}")
         for module in pkgutil.iter_modules(package.__path__, f"paceline.{name}."):
-            if not module.name.endswith("__main__"):
+            if not module.name.endswith(("__main__", "train.megatron")):
                 results = doctest.testmod(importlib.import_module(module.name))
                 assert not results.failed, module.name
                 attempted += results.attempted

@@ -8,6 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import quantized
 import tiny
+from paceline import quant
 from paceline.quant import FORMATS, QuantPolicyWorker, Scheme
 from paceline.quant.layers import tensor_quantizers
 from paceline.seqpack import InputError

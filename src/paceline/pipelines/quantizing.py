@@ -20,6 +20,7 @@ from paceline.pipelines.quality import Quality
 from paceline.pipelines.source import Source
 from paceline.pipelines.texts import Texts, first_tokens
 from paceline.report import Attempt, LayerShare, Quantization
+from paceline.seqpack import Example
 from paceline.specdecode import compute_dtype
 
 _COPIES = 2.5  # of the weights that the device must hold, to run the whole model at once
@@ -28,7 +29,9 @@ _CALIBRATION_TOKENS = {"cpu": 2048, "cuda": 32768}
 _FITTED_TOKENS = {"cpu": 2**15, "cuda": 2**18}  # unless more are asked for by --recover
 _MOST_TOKENS = {"cpu": 2**22, "cuda": 2**26}
 _FITTING_SHARE, _WRITING_SHARE = 0.7, 0.3  # of the time that is left
+_DISTILLING_SHARE = 0.4  # of the time that is left, while layers may yet be kept in floats
 _MOST_KEPT = 0.25  # of the quantized weights
+_AIM = 0.7  # of the limit, since layers' shares are estimates
 _SHOWN_LAYERS = 8
 _log = logging.getLogger(__name__)
 
@@ -56,17 +59,19 @@ class Stage:
         affordable = 0.01 * self._left / self.costs.batched_token
         held_out = texts.held_out(int(min(max(affordable, 512), _JUDGED_TOKENS[device.type])))
         for format in self.quality.formats(device):
-            scheme, limit = self.quality.scheme(format), self.quality.limit(format)
-            tokens = _CALIBRATION_TOKENS[device.type]
-            calibration = texts.training(tokens, 0.05 * self._left) if scheme.needs_data else []
-            texts.release()
-            self.progress(f"Quantizing to {format.name}")
-            candidate = Candidate(self.source, held_out, device, layerwise)
-            candidate.quantize(scheme, calibration)
+            limit = self.quality.limit(format)
+            candidate = self._rounded(format, texts, held_out, layerwise)
             verdict = self._repair(candidate, format, texts)
             self.progress("Finding the sensitive layers")
             layers = candidate.sensitivities(rows=1 if verdict.kl <= limit else 4)
-            kept, verdict = self._keep_worst(candidate, format, layers, verdict)
+            kept = _worst(layers, 1 - _AIM * limit / verdict.kl) if verdict.kl > limit else []
+            if kept and self._left > self.costs.rounding + self.costs.quantizing:
+                # The other layers were fitted to make up for these ones' errors, so it starts anew.
+                candidate.model = None
+                candidate = self._rounded(format, texts, held_out, layerwise)
+                verdict = self._fit_around(candidate, kept, texts)
+            else:
+                kept = []
             if verdict.kl <= limit or format is self.quality.formats(device)[-1]:
                 break
             _log.warning(
@@ -78,7 +83,7 @@ class Stage:
             self._export(candidate, folder, modelopt)
         return Quantization(
             format=format.name,
-            kv_cache=scheme.kv_cache,
+            kv_cache=self.quality.kv_cache,
             kl=verdict.kl,
             kl_limit=limit,
             top1_agreement=verdict.top1_agreement,
@@ -105,6 +110,17 @@ class Stage:
             raise FloatingPointError(f"In {format.name}, the KL is {verdict.kl}.")
         self.attempts.append(Attempt(format.name, step, verdict.kl))
         return verdict
+
+    def _rounded(
+        self, format: quant.Format, texts: Texts, held_out: list[Example], layerwise: bool
+    ) -> Candidate:
+        scheme, tokens = self.quality.scheme(format), _CALIBRATION_TOKENS[self.device.type]
+        calibration = texts.training(tokens, 0.05 * self._left) if scheme.needs_data else []
+        texts.release()
+        self.progress(f"Quantizing to {format.name}")
+        candidate = Candidate(self.source, held_out, self.device, layerwise)
+        candidate.quantize(scheme, calibration)
+        return candidate
 
     def _repair(self, candidate: Candidate, format: quant.Format, texts: Texts) -> Verdict:
         """4 bits are always fitted. Distillation follows while the KL is over the limit."""
@@ -136,6 +152,8 @@ class Stage:
             # The fitted texts have had their errors taken out, so others teach more.
             fresh = examples[len(fitted) :]
             examples = fresh if len(fresh) > len(fitted) / 2 else examples
+            share = 1 if verdict.kl <= limit else _DISTILLING_SHARE
+            stop = time.monotonic() + share * left()
             verdict = candidate.distil(examples, stop, 0 if recover else limit, self.progress)
             self._note(format, "distilled", verdict)
         return verdict
@@ -152,34 +170,26 @@ class Stage:
         )
         return int(max(min(limits), _CALIBRATION_TOKENS["cpu"]))
 
-    def _keep_worst(
-        self,
-        candidate: Candidate,
-        format: quant.Format,
-        layers: list[quant.Sensitivity],
-        start: Verdict,
-    ) -> tuple[list[str], Verdict]:
-        """Leave in floats as few layers as meet the limit, or none if a quarter would not."""
-        limit, total = self.quality.limit(format), sum(layer.parameters for layer in layers)
-        if start.kl <= limit:
-            return [], start
-        self.progress("Trying the worst layers in floats")
-        worst = sorted(layers, key=lambda layer: -layer.share / layer.parameters)
-        for part in (1 / 8, 1 / 4, 1 / 2, 1):
-            kept, room = [], part * _MOST_KEPT * total
-            for layer in worst:
-                if layer.separable and layer.parameters <= room:
-                    kept.append(layer.layer)
-                    room -= layer.parameters
-            with quant.layers_in_floats(candidate.model, kept):
-                verdict = candidate.judge()
-            if verdict.kl <= limit:
-                return kept, self._note(format, f"{len(kept)} layers kept in floats", verdict)
-        self._note(format, f"{len(kept)} layers tried in floats, and put back", verdict)
-        return [], start
+    def _fit_around(self, candidate: Candidate, kept: list[str], texts: Texts) -> Verdict:
+        examples = texts.training(self._fitted(self._left - self.costs.quantizing), 0)
+        texts.release()
+        with quant.layers_in_floats(candidate.model, kept):
+            candidate.fit(examples, self.progress)
+            step = f"fitted with {len(kept)} layers kept in floats"
+            return self._note(candidate.format, step, candidate.judge())
 
     def _export(self, candidate: Candidate, folder: Path, modelopt: Path | None) -> None:
         told = partial(self.progress, "Exporting the target")
         self.source.save_quantized(candidate.model, folder, on_progress=told)
         if modelopt:
             self.source.save_quantized(candidate.model, modelopt, layout="modelopt")
+
+
+def _worst(layers: list[quant.Sensitivity], share: float) -> list[str]:
+    """The fewest weights that cause that share of the KL, or as much of it as may be kept."""
+    kept, room = [], _MOST_KEPT * sum(layer.parameters for layer in layers)
+    for layer in sorted(layers, key=lambda layer: -layer.share / layer.parameters):
+        if share > 0 and layer.separable and layer.parameters <= room:
+            kept.append(layer.layer)
+            room, share = room - layer.parameters, share - layer.share
+    return kept

@@ -51,7 +51,10 @@ class KernelLinear(nn.Module):
         aligned = not any(size % 16 for layer in layers for size in layer.weight.shape)
         self.native = bool(self.activations) and aligned and runs_natively(format, device)
         weights, scales = zip(*(_by_row(layer, self.native) for layer in layers), strict=True)
-        weight, scale = join(weights), None if scales[0] is None else join(scales).float()
+        weight, scale = (
+            join(weights),
+            None if scales[0] is None else join(scales).float().contiguous(),
+        )
         self.width, self.packed = len(weight), weight.dtype == torch.uint8
         if device.type == "cpu" and self.packed:
             weight, scale = to_int4_panels(join([layer.levels() for layer in layers]), scale)  # type: ignore[operator, arg-type]
