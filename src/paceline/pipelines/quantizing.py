@@ -64,7 +64,9 @@ class Stage:
             verdict = self._repair(candidate, format, texts)
             self.progress("Finding the sensitive layers")
             layers = candidate.sensitivities(rows=1 if verdict.kl <= limit else 4)
-            kept = _worst(layers, 1 - _AIM * limit / verdict.kl) if verdict.kl > limit else []
+            kept = []
+            if verdict.kl > limit:
+                kept = quant.costliest(layers, 1 - _AIM * limit / verdict.kl, _MOST_KEPT)
             if kept and self._left > self.costs.rounding + self.costs.quantizing:
                 # The other layers were fitted to make up for these ones' errors, so it starts anew.
                 candidate.model = None
@@ -183,13 +185,3 @@ class Stage:
         self.source.save_quantized(candidate.model, folder, on_progress=told)
         if modelopt:
             self.source.save_quantized(candidate.model, modelopt, layout="modelopt")
-
-
-def _worst(layers: list[quant.Sensitivity], share: float) -> list[str]:
-    """The fewest weights that cause that share of the KL, or as much of it as may be kept."""
-    kept, room = [], _MOST_KEPT * sum(layer.parameters for layer in layers)
-    for layer in sorted(layers, key=lambda layer: -layer.share / layer.parameters):
-        if share > 0 and layer.separable and layer.parameters <= room:
-            kept.append(layer.layer)
-            room, share = room - layer.parameters, share - layer.share
-    return kept

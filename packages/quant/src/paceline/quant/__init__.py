@@ -10,7 +10,7 @@ from paceline.quant.layers import layers_in_floats
 from paceline.quant.megatron import MegatronQuantPolicyWorker
 from paceline.quant.quantizers import quantize
 from paceline.quant.residence import layer_by_layer
-from paceline.quant.sensitivity import Sensitivity, sensitivities
+from paceline.quant.sensitivity import Sensitivity, costliest, sensitivities
 from paceline.quant.state import QUANTIZERS, restore_quantizers, save_quantizers
 from paceline.quant.stored import StoredLinear, as_cached
 from paceline.quant.stream import compressed_weights, folded_weights
@@ -41,6 +41,7 @@ __all__ = [
     "as_cached",
     "check_export",
     "compressed_weights",
+    "costliest",
     "fit",
     "folded_weights",
     "layer_by_layer",

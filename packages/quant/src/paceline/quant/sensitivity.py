@@ -72,3 +72,13 @@ def sensitivities(
         for (name, group), share in zip(groups.items(), shares.tolist(), strict=True)
     ]
     return sorted(found, key=lambda layer: -layer.share)
+
+
+def costliest(layers: list[Sensitivity], share: float, most: float) -> list[str]:
+    """Small layers that cause that `share` of the KL, up to `most` of the quantized weights."""
+    kept, room = [], most * sum(layer.parameters for layer in layers)
+    for layer in sorted(layers, key=lambda layer: -layer.share / layer.parameters):
+        if share > 0 and layer.separable and layer.parameters <= room:
+            kept.append(layer.layer)
+            room, share = room - layer.parameters, share - layer.share
+    return kept
