@@ -27,7 +27,7 @@ def run(given: argparse.Namespace) -> bool:
     )
     seconds = time.monotonic() - started
     test = [given.out, "--data", given.test, "--limit", given.limit, "--max-new-tokens", "128"]
-    [bench] = paceline("bench", *test)
+    [bench] = paceline("bench", *test, "--runs", "1")
     drafted, plain = paceline("generate", *test), paceline("generate", *test, "--no-draft")
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit / 1e9

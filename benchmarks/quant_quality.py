@@ -26,7 +26,6 @@ from paceline.seqpack import Head, linear_kl, load_examples, read_prompts, scori
 from paceline.specdecode import Decoding
 
 HERE, DEVICE = Path(__file__).parent, available_device()
-PEER_TOKENS = {"gptq": 32768, "awq": 8192}  # AWQ runs each layer once for each of 20 scalings.
 PEER_PYTHON = HERE.parent / ".tools/llmcompressor/bin/python"
 
 
@@ -48,7 +47,8 @@ def checkpoint(method: str, source: Source, options: argparse.Namespace) -> Path
         source.save_quantized(model, folder)
     else:
         tokens = options.work / f"{method}.json"
-        rows = [x.input_ids.tolist() for x in first_tokens(examples, PEER_TOKENS[method])]
+        count = getattr(options, f"{method}_tokens")
+        rows = [x.input_ids.tolist() for x in first_tokens(examples, count)]
         tokens.write_text(json.dumps(rows))
         widths = source.config.hidden_size, source.config.intermediate_size
         sizes = [16] if options.format == "nvfp4" else [128, 64, 32]
@@ -114,6 +114,8 @@ if __name__ == "__main__":
     parser.add_argument("--train", required=True)
     parser.add_argument("--test", nargs="*", default=[])
     parser.add_argument("--tokens", type=int, default=8192, help="of each test file")
+    parser.add_argument("--gptq-tokens", type=int, default=32768)
+    parser.add_argument("--awq-tokens", type=int, default=2048, help="each is run 20 times")
     parser.add_argument("--gsm8k")
     parser.add_argument("--questions", type=int, default=100)
     parser.add_argument("--budget", default="20m")

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from paceline.pipelines.baseline import Baseline
 from paceline.pipelines.machine import default_device, describe
 from paceline.pipelines.progress import silent
-from paceline.pipelines.timing import Generate, Timing, race, transformers_generate
+from paceline.pipelines.timing import Timed, Timing, race
 from paceline.quant import load_quantized, quantize, save_quantized
 from paceline.specdecode import Decoding, EmbeddedEngine, compute_dtype
 
@@ -45,13 +46,13 @@ def run(name: str, batch_size: int, new_tokens: int) -> dict[str, Any]:
     config = model.config
     prompts = torch.randint(config.vocab_size, (batch_size, 96)).tolist()
 
-    def speed(generate: Generate, decoding: Decoding) -> float:
+    def speed(engine: Timed, decoding: Decoding) -> float:
         timing = Timing(decoding)
-        race([(generate, timing)], prompts[: decoding.batch_size], 1, "", silent)
+        race([(engine, timing)], prompts[: decoding.batch_size], 1, "", silent)
         return round(timing.tokens_per_second(), 1)
 
     decodings = {f"batch {n}": Decoding(new_tokens, batch_size=n) for n in (1, batch_size)}
-    baseline = transformers_generate(model, stop_tokens=())
+    baseline = Baseline(model, stop_tokens=())
     speeds = {f"transformers, {k}": speed(baseline, d) for k, d in decodings.items()}
 
     quantize(model)
@@ -59,7 +60,7 @@ def run(name: str, batch_size: int, new_tokens: int) -> dict[str, Any]:
         save_quantized(model, folder)
         target = load_quantized(folder)
     engine = EmbeddedEngine(target, device=device, stop_tokens=())
-    speeds |= {f"INT8 engine, {k}": speed(engine.generate, d) for k, d in decodings.items()}
+    speeds |= {f"INT8 engine, {k}": speed(engine, d) for k, d in decodings.items()}
 
     return {"model": name, "device": describe(device), "tokens_per_second": speeds}
 

@@ -5,6 +5,9 @@ import sys
 import pytest
 
 import tiny
+from paceline.draft import save_draft
+from paceline.pipelines.output import Optimized
+from paceline.quant import quantize, save_quantized
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,3 +40,16 @@ def optimized(request, tmp_path_factory, command):
     [report] = command("optimize", *arguments, "--out", folder / "out")
     assert report == json.loads((folder / "out" / "report.json").read_text())
     return folder / "out"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An untrained result, which the commands run uncompiled."""
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    target, result = tiny.model(), Optimized(tmp_path / "result", "unused", speculative_tokens=2)
+    save_draft(tiny.draft(target), result.draft, result.target, target)
+    quantize(target)
+    save_quantized(target, result.target)
+    tiny.tokenizer().save_pretrained(result.target)
+    result.write_manifest()
+    return result.folder

@@ -7,9 +7,6 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from invoking import assert_refused, paceline
-from paceline.draft import save_draft
-from paceline.pipelines.output import Optimized
-from paceline.quant import quantize, save_quantized
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 
@@ -17,19 +14,6 @@ DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 @pytest.fixture
 def model(tmp_path):
     return tiny.save(tmp_path / "model")
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    """An untrained result, which the commands run uncompiled."""
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    target, result = tiny.model(), Optimized(tmp_path / "result", "unused", speculative_tokens=2)
-    save_draft(tiny.draft(target), result.draft, result.target, target)
-    quantize(target)
-    save_quantized(target, result.target)
-    tiny.tokenizer().save_pretrained(result.target)
-    result.write_manifest()
-    return result.folder
 
 
 def test_help_does_not_import_torch():

@@ -84,14 +84,14 @@ def test_a_draft_alone_picks_a_budget_says_its_data_is_too_little_and_can_be_run
         "report.json",
     }
     words = shlex.split(Optimized.open("out").serve_command)
-    assert (words[2], words[-1]) == (str(tmp_path / "model"), '{"opening": "So"}')
+    assert (words[2], words[-3]) == (str(tmp_path / "model"), '{"opening": "So"}')
 
     prompt = torch.tensor(
         [tiny.tokenizer().encode("<|start|>user\nHi<|end|><|start|>assistant\nSo")]
     )
     expected = Source.open("model").load().generate(prompt, max_new_tokens=9)[0, prompt.shape[1] :]
     assert run("generate", "out", "Hi", "--max-new-tokens", 9)[0]["token_ids"] == expected.tolist()
-    measured, _ = run("bench", "out", "--data", "prompts.jsonl", "--limit", 1)
+    measured, _ = run("bench", "out", "--data", "prompts.jsonl", "--limit", 1, "--runs", 1)
     assert [stage["name"] for stage in measured["stages"]] == ["original", "engine", "draft"]
 
 
@@ -200,7 +200,7 @@ def test_another_tools_quantized_checkpoint_is_a_target_with_its_rounded_weights
 def test_a_multimodal_gemmas_result_is_measured_beside_transformers(tmp_path):
     tiny.save(tmp_path / "gemma", "gemma4", max_position_embeddings=48)
     draft("gemma")
-    measured, _ = run("bench", "out", "--data", "prompts.jsonl", "--limit", 1)
+    measured, _ = run("bench", "out", "--data", "prompts.jsonl", "--limit", 1, "--runs", 1)
     assert measured["kl"] < 1e-5
 
 

@@ -37,7 +37,7 @@ def test_verifying_and_drafting_stay_on_the_device(target, method):
     tokens = torch.zeros(2, 4, dtype=torch.long, device=META)
     span = Span.at([(0, 5), (2, 9)], 4, META)
     result = engine.target(tokens, span, caches, engine.proposer.config.taps)
-    guesses = engine.proposer.propose(result.taps, tokens, span, draft_caches, tokens[:, 0], 3)
+    guesses = engine.proposer.guess(result.taps.flatten(0, 1), tokens, span, draft_caches, 3)
     logits = engine.target.head(result.final)
     assert (logits.shape, logits.dtype, guesses.shape) == ((2, 4, 258), torch.bfloat16, (2, 3))
     x = result.final.new_empty(8, 2, caches[0].shape[-1])
@@ -175,7 +175,9 @@ def test_on_cuda_each_token_is_the_float32_models_best_within_rounding(target, m
 def test_on_cuda_the_main_job_trains_a_draft_that_is_accepted(tmp_path):
     model = tiny.save(tmp_path / "model", "qwen3", dtype=torch.bfloat16)
     data = tiny.write_questions(tmp_path / "prompts.jsonl", 100)
-    measured = optimize(model, tmp_path / "out", data=data, budget=420).measurement
+    measured = optimize(
+        model, tmp_path / "out", data=data, budget=420, engine="embedded"
+    ).measurement
     assert measured.device == torch.cuda.get_device_name()
     assert measured.kl < (0.1 if "NVFP4" in measured.weights else 0.02)
     assert measured.speculation[-1].acceptance_length > 1.1

@@ -25,7 +25,7 @@ def answers(optimized):
     tokenizer = result.source.tokenizer
     prompts = [Prompt.from_text(text).encode(tokenizer) for text in UNSEEN]
     engine = result.load_engine(torch.device("cpu"), draft=True, compiled=True)
-    drafted = engine.generate(prompts, Decoding(NEW_TOKENS, speculative_tokens=GUESSES))
+    drafted = engine.generate(prompts, Decoding(NEW_TOKENS, 0, GUESSES, adaptive=False))
     return drafted, engine.generate(prompts, Decoding(NEW_TOKENS))
 
 
@@ -61,10 +61,12 @@ def test_vllm_loads_both_and_accepts_the_same_guesses(optimized, answers, tmp_pa
 
 def test_bench_reports_every_stage(optimized, command, tmp_path):
     data = tiny.write_questions(tmp_path / "test.jsonl", 5, seed=2)
-    options = ["--limit", 3, "--max-new-tokens", 8, "--batch-size", 2]
+    options = ["--limit", 3, "--max-new-tokens", 8, "--batch-size", 2, "--runs", 1]
     [result] = command("bench", optimized, "--data", data, *options)
     stages = result["stages"]
     assert [s["name"] for s in stages] == ["original", "engine", "quantized", "draft"]
-    assert {result["prompts"], *(s["prompts"] for s in result["speculation"])} == {3}
+    assert {result["prompts"], *(s["prompts"] for s in result["speculation"])} == {
+        2
+    }  # whole batches
     assert result["speedup"] == result["tokens_per_second"] / stages[0]["tokens_per_second"]
     assert 1 <= result["acceptance_length"] <= 1 + result["speculative_tokens"]

@@ -1,15 +1,18 @@
 import json
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 
 import tiny
+from paceline.pipelines import timing
 from paceline.pipelines.answering import Answering, answer
-from paceline.pipelines.measuring import choose
+from paceline.pipelines.baseline import Baseline
+from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import silent
 from paceline.pipelines.prompts import load_prompts
 from paceline.pipelines.source import Source
-from paceline.pipelines.timing import transformers_generate
+from paceline.pipelines.tuning import choose, tuned
 from paceline.report import (
     LayerShare,
     Measurement,
@@ -20,7 +23,7 @@ from paceline.report import (
     stage_gains,
     write_report,
 )
-from paceline.specdecode import Decoding, EmbeddedEngine
+from paceline.specdecode import Acceptance, Completion, Decoding, EmbeddedEngine
 
 
 def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_path):
@@ -45,6 +48,23 @@ def test_with_time_to_spare_prompts_are_answered_again_by_sampling():
     assert len({tuple(tokens[:4]) for tokens in train}) == 1  # None answers the held-out prompt.
 
 
+def test_latencies_come_from_when_each_answer_grew(monkeypatch):
+    class Scripted:
+        acceptance = Acceptance
+
+        def stream(self, prompts, decoding):
+            yield Completion(0, [1], [5])
+            yield Completion(1, [1], [5], done=True)
+            yield Completion(0, [1], [5, 6, 7, 8], done=True)
+
+    monkeypatch.setattr(
+        timing, "time", SimpleNamespace(perf_counter=iter([0, 2, 3, 8, 10]).__next__)
+    )
+    timed = timing.Timing(Decoding(batch_size=2))
+    timed.add(Scripted(), [[1], [1]])
+    assert (timed.waits, timed.gaps, timed.tokens_per_second()) == ([3, 2], [2], 0.5)
+
+
 def test_the_baseline_writes_and_counts_the_same_tokens_as_the_engine():
     model, prompts, decoding = (
         tiny.model(),
@@ -55,7 +75,7 @@ def test_the_baseline_writes_and_counts_the_same_tokens_as_the_engine():
     stop_tokens = set(range(0, 256, 12))
     engine = EmbeddedEngine(model, stop_tokens=stop_tokens, compiled=False)
     expected = [c.token_ids for c in engine.generate(prompts, decoding)]
-    baseline = transformers_generate(model, stop_tokens)(prompts, decoding)
+    baseline = Baseline(model, stop_tokens).stream(prompts, decoding)
     assert [c.token_ids for c in baseline] == expected
     assert len(set(map(len, expected))) > 1
 
@@ -66,6 +86,19 @@ def test_the_baseline_writes_and_counts_the_same_tokens_as_the_engine():
 def test_the_longest_of_the_fastest_lengths_is_chosen_if_it_beats_no_draft(speeds, chosen):
     tried = [Speculation(length, speed, 1.0, [], 1) for length, speed in enumerate(speeds)]
     assert choose(tried).speculative_tokens == chosen
+
+
+def test_each_batch_size_gets_its_own_length_and_vllm_is_told_of_all(tmp_path):
+    speeds = {1: [50, 70, 90], 8: [300, 340, 310], 64: [900, 800, 700]}
+    tried = [
+        Speculation(n, s, 1.0, [], 1, size) for size in speeds for n, s in enumerate(speeds[size])
+    ]
+    result = tuned(Optimized(tmp_path, "original"), tried)
+    result.write_manifest()
+    assert Optimized.open(tmp_path) == result
+    config = result.deployment.arguments["speculative_config"]
+    assert (result.speculative_tokens, config["num_speculative_tokens"]) == (0, 2)
+    assert config["num_speculative_tokens_per_batch_size"] == [[1, 2, 2], [3, 22, 1], [23, 64, 0]]
 
 
 def test_shares_of_the_gain_add_up_and_a_stage_that_loses_has_none():

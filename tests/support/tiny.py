@@ -55,6 +55,7 @@ OTHER_FAMILIES = {
         "hidden_size_per_layer_input": 0,
     },
 }
+GEMMA3 = {key: _GEMMA4[key] for key in ("head_dim", "sliding_window", "layer_types")}
 METHODS = ("eagle3", "dflash", "dspark")
 _TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"

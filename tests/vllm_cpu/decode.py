@@ -8,37 +8,15 @@ import os
 import sys
 from pathlib import Path
 
-ENVIRONMENT = {
-    # Otherwise vLLM contacts an outside address to learn its own, and sends usage statistics.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    # One process on the CPU, where the stand-ins are.
-    "VLLM_TARGET_DEVICE": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "TRITON_INTERPRET": "1",
-    "OMP_NUM_THREADS": "1",
-}
+from settings import ENVIRONMENT
 
 
 def start(model, speculative_config=None):
-    import stand_ins
+    import plugin
     from vllm import LLM
 
-    stand_ins.install()
-    return LLM(
-        model,
-        speculative_config=speculative_config,
-        dtype="float32",
-        enforce_eager=True,
-        disable_log_stats=False,
-        max_model_len=512,
-        max_num_seqs=8,
-        kv_cache_memory_bytes=2**29,
-        kernel_config={"enable_jit_warmup": False},
-    )
+    plugin.register()
+    return LLM(model, speculative_config=speculative_config, disable_log_stats=False)
 
 
 def decode(model, speculative_config, prompts, max_tokens):

@@ -106,6 +106,16 @@ def experts(output, x, gate_up, down, bias, _, weights, chosen, activation, isa,
     output.copy_(torch.einsum("tei,tewi,te->tw", F.silu(gate) * up, down[chosen], weights))
 
 
+def keep_likeliest(logits, k, p):
+    ordered = logits.sort(descending=True).values
+    if k is not None:
+        ordered[torch.arange(logits.shape[1]) >= k[:, None]] = -torch.inf
+    kept = ordered.isfinite()
+    if p is not None:
+        kept &= ordered.softmax(1).cumsum(1) - ordered.softmax(1) < p[:, None]
+    logits[logits < ordered.gather(1, kept.sum(1, keepdim=True) - 1)] = -torch.inf
+
+
 def _rms_norm(x, weight, eps):
     """A weight with two dimensions has a row for each layer, the first dimension of `x`."""
     normed = F.rms_norm(x, x.shape[-1:], eps=eps)
@@ -131,6 +141,8 @@ def install():
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = paged_attention
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    _cpu_ops.cpu_topk_topp_exact = keep_likeliest
+    torch.accelerator.synchronize = lambda *_: None
     cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
     cpu_moe.cpu_fused_moe = experts
     _custom_ops.rotary_embedding = rotate_in_place

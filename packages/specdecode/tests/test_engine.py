@@ -1,11 +1,7 @@
 from collections import Counter
-from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
 import tiny
@@ -14,6 +10,7 @@ from paceline.draft.acceptance import right_guesses
 from paceline.quant import load_quantized, quantize, save_quantized
 from paceline.seqpack import InputError, collate
 from paceline.specdecode import Acceptance, Completion, Decoding, EmbeddedEngine
+from speculating import narrow, speculating, tokens_of
 
 PROMPTS = tiny.token_prompts(1, 45, 7, 30)
 
@@ -21,22 +18,6 @@ PROMPTS = tiny.token_prompts(1, 45, 7, 30)
 def transformers_greedy(model, prompt, count):
     tokens = model.generate(torch.tensor([prompt]), max_new_tokens=count, eos_token_id=None)
     return tokens[0, len(prompt) :].tolist()
-
-
-def tokens_of(completions):
-    return [completion.token_ids for completion in completions]
-
-
-@cache
-def speculating(method="eagle3", compiled=False):
-    """A target over so few tokens that a random draft's guesses are often right."""
-    model = tiny.model("mistral", vocab_size=4, eos_token_id=None)
-    draft = tiny.draft(model, torch.tensor([0, 2, 3]), method, layers=2)
-    return model, draft, EmbeddedEngine(model, draft, compiled=compiled)
-
-
-def narrow(prompts):
-    return [[token % 4 for token in prompt] for prompt in prompts]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -67,14 +48,17 @@ def test_experts_and_gemma_give_transformers_tokens_logits_and_states(family):
 
 
 @pytest.mark.parametrize("method", tiny.METHODS)
-def test_a_shared_start_is_run_once_and_changes_nothing(method):
-    engine, (start, a, b) = speculating(method)[2], narrow(tiny.token_prompts(20, 5, 9))
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_shared_start_is_run_once_and_changes_nothing(method, batch_size):
+    engine, (start, a, b) = speculating(method)[2], narrow(tiny.token_prompts(40, 5, 9))
     engine.stop_tokens, prompts = frozenset(), [start + a, start + b, start + b, start[:7], a]
-    decoding = Decoding(12, speculative_tokens=3, keep_states=engine.proposer.config.taps)
+    decoding = Decoding(
+        12, 0, 3, batch_size, keep_states=engine.proposer.config.taps, adaptive=False
+    )
     rows = []
     with engine.target.body.register_forward_hook(lambda *call: rows.append(call[2][0].shape[1])):
         together = engine.generate(prompts, decoding)
-    assert max(rows[1:]) <= len(b) + 1
+    assert max(rows[1:]) <= max(len(b) + 1, 4 * batch_size)
     for prompt, ours in zip(prompts, together, strict=True):
         [alone] = engine.generate([prompt], decoding)
         assert (ours.token_ids, ours.accepted) == (alone.token_ids, alone.accepted)
@@ -107,33 +91,15 @@ def test_kept_states_equal_transformers_and_the_model_is_left_alone(dtype):
         assert example.input_ids[example.loss_mask].tolist() == completion.token_ids[:-1]
 
 
-@given(
-    method=st.sampled_from(tiny.METHODS),
-    lengths=st.lists(st.integers(1, 40), min_size=1, max_size=5),
-    new_tokens=st.integers(1, 30),
-    guesses=st.integers(1, 5),
-    batch_size=st.integers(1, 4),
-    stop_tokens=st.sets(st.integers(0, 3), max_size=1),
-)
-def test_speculative_equals_plain(method, lengths, new_tokens, guesses, batch_size, stop_tokens):
-    engine, prompts = speculating(method)[2], narrow(tiny.token_prompts(*lengths))
-    engine.stop_tokens = frozenset(stop_tokens)
-    plain = tokens_of(engine.generate(prompts, Decoding(new_tokens)))
-    assert (
-        tokens_of(engine.generate(prompts, Decoding(new_tokens, 0, guesses, batch_size))) == plain
-    )
-    for tokens in plain:
-        assert stop_tokens.isdisjoint(tokens[:-1])
-        assert len(tokens) == new_tokens or tokens[-1] in stop_tokens
-
-
 @pytest.mark.parametrize("method", tiny.METHODS)
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_engine_accepts_just_what_training_predicts(method, compiled):
     model, draft, engine = speculating(method, compiled)
     engine.stop_tokens, seen = frozenset(), Counter()
     objective = objective_for(draft, model)
-    decoding = Decoding(200, 5.0, 3, batch_size=2, seed=0, keep_states=draft.config.taps)
+    decoding = Decoding(
+        200, 5.0, 3, batch_size=2, seed=0, keep_states=draft.config.taps, adaptive=False
+    )
     for completion in engine.generate(narrow(tiny.token_prompts(9, 512, 600)), decoding):
         batch, start = collate([completion.as_example()]), 0
         runs = right_guesses(draft, objective, batch, 3)
@@ -146,21 +112,23 @@ def test_the_engine_accepts_just_what_training_predicts(method, compiled):
     assert set(seen) == {0, 1, 2, 3}
 
 
-def test_sampling_with_a_draft_follows_the_targets_distribution():
-    model, _, engine = speculating()
-    engine.stop_tokens, prompt, samples = frozenset(), [1, 2, 0], 3000
-    decoding = Decoding(3, temperature=1.5, speculative_tokens=2, batch_size=500, seed=0)
-    counts = Counter(map(tuple, tokens_of(engine.generate([prompt] * samples, decoding))))
+def test_gemma_3_gives_transformers_tokens_with_lookup():
+    model = tiny.model("gemma3_text", **tiny.GEMMA3)
+    engine = EmbeddedEngine(model, "ngram", stop_tokens=())
+    expected = [transformers_greedy(model, prompt, 20) for prompt in PROMPTS]
+    assert tokens_of(engine.generate(PROMPTS, Decoding(20, 0, 3, batch_size=3))) == expected
 
-    answers = torch.cartesian_prod(*[torch.arange(4)] * 3)
-    logits = model(torch.cat([torch.tensor(prompt).expand(64, -1), answers], 1)).logits[:, 2:-1]
-    observed = torch.tensor([counts[tuple(answer)] for answer in answers.tolist()])
 
-    def chi_square(temperature):
-        chances = (logits / temperature).softmax(-1).gather(2, answers[..., None]).prod(1)[:, 0]
-        return ((observed - samples * chances) ** 2 / (samples * chances)).sum()
-
-    assert chi_square(1.5) < 104 < chi_square(1.2)  # p = 0.001 at 63 degrees of freedom
+@pytest.mark.slow
+def test_a_cpu_replays_compiled_layers_with_no_torch_operator_in_them():
+    model = tiny.model()
+    engine = EmbeddedEngine(model, stop_tokens=())
+    engine.generate(PROMPTS[2:3], Decoding(4))
+    with torch.profiler.profile() as profile:
+        [answer] = engine.generate(PROMPTS[2:3], Decoding(4))
+    calls = Counter(event.name for event in profile.events())
+    assert (calls["paceline::panel_matmul"], calls["paceline::attention"]) == (4, 0)  # the head
+    assert answer.token_ids == transformers_greedy(model, PROMPTS[2], 4)
 
 
 def test_the_last_tap_is_the_last_layers_output_before_the_norm():
@@ -171,16 +139,6 @@ def test_the_last_tap_is_the_last_layers_output_before_the_norm():
         normed = model.model.norm(features["taps"][:, 0])
         torch.testing.assert_close(normed, batch.features["final"], atol=2e-4, rtol=0)
         assert not torch.allclose(normed, features["taps"][:, 0], atol=0.1)
-
-
-def test_a_seed_repeats_a_sample():
-    engine, decoding = speculating()[2], Decoding(30, temperature=1.0, seed=1)
-    engine.stop_tokens = frozenset()
-    first, again, other = (
-        tokens_of(engine.generate([[1]], d))
-        for d in (decoding, decoding, replace(decoding, seed=2))
-    )
-    assert first == again != other
 
 
 def test_an_answer_ends_at_the_context_length_and_a_longer_prompt_is_refused():

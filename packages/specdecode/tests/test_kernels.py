@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
+from paceline.specdecode.cache import Slots
 from paceline.specdecode.kernels import cpu_attention, portable_attention
 from paceline.specdecode.kernels.cpu_matmul import int4_matmul, matmul, to_int4_panels, to_panels
 
@@ -67,10 +69,11 @@ def test_cached_attention_equals_sdpa_over_each_whole_sequence(
     torch.testing.assert_close(out, torch.cat(expected), atol=5e-5, rtol=0)
 
 
-def test_attention_refuses_to_write_past_the_cache():
-    x, cache = torch.ones(2, 1, 32), torch.zeros(2, 1, 1, 32, 32)
+def test_no_span_reaches_past_the_cache():
+    slots = Slots([tiny.config(), None], {}, count=1, length=32, like=torch.empty(0))
+    slots.span([(0, 30)], 2)
     with pytest.raises(IndexError):
-        cpu_attention.store(x, x, cache, torch.tensor([[0, 31]]))
+        slots.span([(0, 31)], 2)
 
 
 def run_python(code, **environment):

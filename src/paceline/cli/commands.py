@@ -3,7 +3,7 @@
 import typer
 
 from paceline.cli.optimizing import draft, optimize, quantize
-from paceline.cli.serving import bench, generate
+from paceline.cli.serving import bench, doctor, generate, serve
 from paceline.cli.training import pack, train
 
 app = typer.Typer(
@@ -13,8 +13,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (optimize, quantize, draft, generate, bench, pack, train):
+for command in (optimize, quantize, draft, generate, bench, doctor, pack, train):
     app.command()(command)
+app.command(context_settings={"ignore_unknown_options": True})(serve)
 
 
 def main() -> None:

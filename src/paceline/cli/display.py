@@ -79,14 +79,19 @@ class StageDisplay:
             self.console.print(f"{self.stage}: done in {took}{self.note}", soft_wrap=True)
 
 
-def print_measurement(measured: "Measurement") -> None:
-    headings, *rows = measured.table
-    table = Table(*headings, box=box.SIMPLE_HEAD)
+def print_table(cells: list[list[str]]) -> None:
+    headings, *rows = cells
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
     for column in table.columns[1:]:
         column.justify = "right"
+    table.columns[0].overflow = "fold"
     for row in rows:
-        table.add_row(*row)
-    Console().print(table)
+        table.add_row(*map(printable, row))
+    Console(markup=False, emoji=False).print(table)
+
+
+def print_measurement(measured: "Measurement") -> None:
+    print_table(measured.table)
     print(f"Acceptance length: {measured.acceptance_length:.2f} tokens for each target pass")
     agreement = f"{measured.top1_agreement:.1%} the same top token"
     print(f"KL from the original: {measured.kl:.2g} nats a token, {agreement}")

@@ -10,7 +10,15 @@ from typer import Argument, Option
 
 from paceline.cli.display import StageDisplay, print_measurement, printable
 from paceline.cli.duration import parse_duration
-from paceline.cli.options import DATA, Columns, Json, TemplateArguments, pairs, typed_pairs
+from paceline.cli.options import (
+    DATA,
+    Columns,
+    EngineName,
+    Json,
+    TemplateArguments,
+    pairs,
+    typed_pairs,
+)
 from paceline.cli.running import running
 
 Model = Annotated[
@@ -32,6 +40,8 @@ StatesGb = Annotated[
     float | None,
     Option(min=0, help="Memory for the target's states. By default a quarter of what is free."),
 ]
+Concurrency = Annotated[int, Option(min=1, help="Requests that you will serve at once.")]
+Temperature = Annotated[float, Option(min=0, help="That you will serve at. 0 is greedy.")]
 Budget = Annotated[
     str | None,
     Option(metavar="TIME", help="For the whole run, as in 10m. By default it suits the model."),
@@ -92,9 +102,15 @@ def optimize(
     keep: Keep = None,
     max_kl: MaxKl = None,
     recover: Recover = False,
-    method: Method = None,
+    method: Annotated[
+        Literal["eagle3", "dflash", "dspark", "ngram"] | None,
+        Option(help="The draft's. By default eagle3, or that of --start. ngram trains nothing."),
+    ] = None,
     start: Start = None,
     states_gb: StatesGb = None,
+    concurrency: Concurrency = 1,
+    temperature: Temperature = 0.0,
+    engine: EngineName = "auto",
     budget: Budget = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -119,6 +135,9 @@ def draft(
     start: Start = None,
     loss: Annotated[Literal["kl", "acceptance", "l1"] | None, Option(help="By default kl.")] = None,
     states_gb: StatesGb = None,
+    concurrency: Concurrency = 1,
+    temperature: Temperature = 0.0,
+    engine: EngineName = "auto",
     budget: Budget = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -128,12 +147,13 @@ def draft(
     if as_json:
         print(json.dumps(asdict(result)))
         return
-    print("Guesses  Acceptance length  Tokens/s")
+    print("Batch  Guesses  Acceptance length  Tokens/s")
     for tried in result.speculation:
-        mark = "  chosen" * (tried.speculative_tokens == result.speculative_tokens)
+        case = tried.batch_size, tried.speculative_tokens
+        mark = "  chosen" * (case == (concurrency, result.speculative_tokens))
         figures = f"{tried.acceptance_length:19.2f}{tried.tokens_per_second:10.1f}"
-        print(f"{tried.speculative_tokens:7}{figures}{mark}")
-    print(f"Held-out prompts timed: {result.speculation[0].prompts}")
+        print(f"{tried.batch_size:5}{tried.speculative_tokens:9}{figures}{mark}")
+    print(f"Held-out prompts timed: {result.speculation[-1].prompts}. Engine: {result.engine}.")
     _print_ending(result.too_long_prompts, f"Draft:  {result.draft}", result.serve_command)
 
 

@@ -4,21 +4,25 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
 DATA = "A JSON, JSON Lines, Parquet, CSV or text file, a folder, a glob or a Hub dataset."
 MODEL = "A Hugging Face name, or a folder."
-Folder = Annotated[
-    Path, Argument(metavar="DIR", help="A folder that `optimize`, `quantize` or `draft` wrote.")
-]
+FOLDER = "A folder that `optimize`, `quantize` or `draft` wrote."
+Folder = Annotated[Path, Argument(metavar="DIR", help=FOLDER)]
+AnyFolder = Annotated[Path | None, Argument(metavar="[DIR]", help=FOLDER)]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 NoDraft = Annotated[bool, Option("--no-draft", help="Decode one token at a time.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 Limit = Annotated[int | None, Option(min=1, help="Use only this many prompts, from the top.")]
 BatchSize = Annotated[int, Option(min=1, help="Prompts decoded at once.")]
+EngineName = Annotated[
+    Literal["auto", "embedded", "vllm"],
+    Option(help="auto is vLLM where it is installed beside a GPU."),
+]
 Columns = Annotated[
     list[str] | None,
     Option(

@@ -1,17 +1,21 @@
 """The commands that run a result."""
 
 import json
+import shlex
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from paceline.cli.display import StageDisplay, print_measurement, printable
+from paceline.cli.display import StageDisplay, print_measurement, print_table, printable
 from paceline.cli.options import (
     DATA,
+    MODEL,
+    AnyFolder,
     BatchSize,
     Columns,
+    EngineName,
     Folder,
     Json,
     Limit,
@@ -30,10 +34,13 @@ def generate(
     columns: Columns = None,
     no_draft: NoDraft = False,
     temperature: Temperature = 0.0,
+    top_k: Annotated[int, Option(min=0, help="Sample among so many tokens. 0 is all.")] = 0,
+    top_p: Annotated[float, Option(help="Sample among the likeliest, up to this mass.")] = 1.0,
     max_new_tokens: MaxNewTokens = 256,
     limit: Limit = None,
     batch_size: BatchSize = 1,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    engine: EngineName = "auto",
     as_json: Json = False,
 ) -> None:
     """Stream the answer to PROMPT, or answer the prompts in --data."""
@@ -54,6 +61,9 @@ def generate(
             max_new_tokens=max_new_tokens,
             batch_size=batch_size,
             seed=seed,
+            top_k=top_k,
+            top_p=top_p,
+            engine=engine,
             on_text=None if as_json else show,
         ):
             ending = "\n" if data else ""  # A blank line between answers.
@@ -61,32 +71,90 @@ def generate(
 
 
 def bench(
-    folder: Folder,
-    data: Annotated[str, Option(metavar="FILE", help=DATA)],
+    data: Annotated[list[str], Option(metavar="FILE", help=f"{DATA} Each is a category.")],
+    folder: AnyFolder = None,
+    url: Annotated[str | None, Option(help="A running vLLM server, in place of DIR.")] = None,
     columns: Columns = None,
     no_draft: NoDraft = False,
     temperature: Temperature = 0.0,
     max_new_tokens: MaxNewTokens = 128,
-    limit: Limit = 10,
-    batch_size: BatchSize = 1,
+    limit: Annotated[
+        int | None, Option(min=1, help="Prompts of each category. By default 10, or a batch.")
+    ] = None,
+    batch_size: Annotated[
+        list[int] | None, Option(help="Prompts decoded at once: 1 by default. Repeat it for more.")
+    ] = None,
+    runs: Annotated[int, Option(min=1, help="Of each measurement, to show their spread.")] = 3,
+    engine: EngineName = "auto",
     as_json: Json = False,
 ) -> None:
-    """Measure speed, acceptance and KL beside the original model."""
+    """Measure speed, latency and acceptance, beside the original model."""
     with running(), StageDisplay() as progress:
         from paceline import pipelines
 
-        measured = pipelines.bench(
+        result = pipelines.bench(
             folder,
             data,
+            url=url,
             columns=pairs(columns),
             limit=limit,
             draft=not no_draft,
             temperature=temperature,
             max_new_tokens=max_new_tokens,
-            batch_size=batch_size,
+            batch_sizes=batch_size or [1],
+            runs=runs,
+            engine=engine,
             progress=progress,
         )
     if as_json:
-        print(json.dumps(measured.as_dict()))
-    else:
-        print_measurement(measured)
+        print(json.dumps(result.as_dict()))
+        return
+    if result.measurement:
+        print_measurement(result.measurement)
+    print_table(result.table)
+
+
+def serve(
+    words: Annotated[
+        list[str], Argument(metavar="DIR [FLAGS]...", help="A result, then flags for `vllm serve`.")
+    ],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    allow_refit: Annotated[
+        str | None,
+        Option(metavar="BACKEND", help="Let any local caller replace the weights: nccl or ipc."),
+    ] = None,
+    show: Annotated[bool, Option("--print", help="Print the `vllm serve` line, and stop.")] = False,
+) -> None:
+    """Start vLLM's OpenAI-compatible server, with the tuned settings."""
+    folder, *flags = words
+    if folder.startswith("-"):
+        raise typer.BadParameter("give DIR before vLLM's flags.")
+    with running() as stdout:
+        from paceline import pipelines
+
+        if not show:
+            pipelines.serve(folder, flags, host=host, allow_refit=allow_refit)
+        command = pipelines.serve_command(folder, flags, host=host, allow_refit=allow_refit)
+        from paceline.specdecode.launching import refit_switches
+
+        switches = [f"{k}={v}" for k, v in refit_switches(allow_refit).items() if allow_refit]
+        print(*switches, printable(shlex.join(command)), file=stdout)
+
+
+def doctor(
+    folder: AnyFolder = None,
+    target: Annotated[str | None, Option(metavar="MODEL", help=MODEL)] = None,
+    draft: Annotated[str | None, Option("--draft", metavar="DRAFT", help=MODEL)] = None,
+    as_json: Json = False,
+) -> None:
+    """Check this machine, or a target and its draft, and name each problem with its remedy."""
+    with running():
+        from paceline import pipelines
+
+        found = pipelines.doctor(folder, target=target, draft=draft)
+    lines = [f"{name:16}{value}" for name, value in found.facts.items()] + [""]
+    lines += [f"{'Error' if p.fatal else 'Warning'}: {p.message}" for p in found.problems]
+    text = printable("\n".join(lines if found.problems else [*lines, "No problem found."]))
+    print(json.dumps({"ok": found.ok, **asdict(found)}) if as_json else text)
+    if not found.ok:
+        raise typer.Exit(2)

@@ -1,6 +1,7 @@
 """The functions behind the commands."""
 
 from paceline.pipelines.bench import bench
+from paceline.pipelines.doctor import Diagnosis, doctor
 from paceline.pipelines.draft import Drafted, draft
 from paceline.pipelines.draft_run import TrainedDraft
 from paceline.pipelines.generate import Answer, generate
@@ -8,11 +9,13 @@ from paceline.pipelines.optimize import optimize
 from paceline.pipelines.pack import Packing, pack
 from paceline.pipelines.quantize import Quantized, quantize
 from paceline.pipelines.recipe import DistillRecipe, DraftRecipe, Lora, Quant, SftRecipe
+from paceline.pipelines.serve import serve, serve_command
 from paceline.pipelines.sft_run import Trained
 from paceline.pipelines.train import train
 
 __all__ = [
     "Answer",
+    "Diagnosis",
     "DistillRecipe",
     "DraftRecipe",
     "Drafted",
@@ -24,10 +27,13 @@ __all__ = [
     "Trained",
     "TrainedDraft",
     "bench",
+    "doctor",
     "draft",
     "generate",
     "optimize",
     "pack",
     "quantize",
+    "serve",
+    "serve_command",
     "train",
 ]

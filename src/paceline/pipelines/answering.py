@@ -9,10 +9,10 @@ from statistics import mean
 import torch
 
 from paceline.pipelines.answers import Answers
-from paceline.pipelines.machine import free_bytes
+from paceline.pipelines.machine import available_device, free_bytes
 from paceline.pipelines.progress import Progress
 from paceline.seqpack import Example, InputError
-from paceline.specdecode import Completion, Decoding, EmbeddedEngine
+from paceline.specdecode import Completion, Decoding, EmbeddedEngine, Engine
 
 _SAMPLING_TEMPERATURE = 0.7
 _ANSWER_TOKENS = {"cpu": 160, "cuda": 512}
@@ -34,9 +34,7 @@ class Answering:
     tokens: float = math.inf  # of finished answers and their prompts, that are enough
 
 
-def answer(
-    engine: EmbeddedEngine, prompts: list[list[int]], job: Answering, progress: Progress
-) -> Answers:
+def answer(engine: Engine, prompts: list[list[int]], job: Answering, progress: Progress) -> Answers:
     """Answer until there are enough tokens, or the time or the rounds run out."""
     started, room = time.monotonic(), free_bytes(torch.device("cpu")) * _HOST_MEMORY_SHARE
     left = room if job.states_gb is None else job.states_gb * 1e9
@@ -71,21 +69,27 @@ def answer(
 
 
 def _rounds(
-    engine: EmbeddedEngine, prompts: list[list[int]], job: Answering, room: float
+    engine: Engine, prompts: list[list[int]], job: Answering, room: float
 ) -> Iterator[Completion]:
-    target, device = engine.target, engine.target.device
+    """vLLM gives only tokens, and sizes its own batches by its cache."""
+    embedded = engine if isinstance(engine, EmbeddedEngine) else None
+    device = embedded.device if embedded else available_device()
     new_tokens = job.max_new_tokens or _ANSWER_TOKENS[device.type]
     length = mean(map(len, prompts)) + new_tokens
-    cache = engine.cache_bytes(min(max(map(len, prompts)) + new_tokens, engine.context_length))
-    states = length * (len(job.taps) + 1) * target.config.hidden_size * target.dtype.itemsize
-    limits = (
-        free_bytes(device) * _DEVICE_MEMORY_SHARE[device.type] / cache,
-        room / 2 / states,  # Each slot also holds its last answer's.
+    limits = [
         min(job.seconds / job.seconds_per_token, job.tokens) / length,
         _LARGEST_BATCH[device.type],
-    )
-    batch_size = max(int(min(limits)), 1)
+    ]
+    if embedded:
+        target = embedded.target
+        cache = embedded.cache_bytes(
+            min(max(map(len, prompts)) + new_tokens, engine.context_length)
+        )
+        states = length * (len(job.taps) + 1) * target.config.hidden_size * target.dtype.itemsize
+        limits.append(free_bytes(device) * _DEVICE_MEMORY_SHARE[device.type] / cache)
+        limits.append(room / 2 / states)  # Each slot also holds its last answer's.
+    batch_size, kept = max(int(min(limits)), 1), job.taps if embedded else None
     for seed in range(job.rounds):
         temperature = _SAMPLING_TEMPERATURE if seed else 0.0
-        decoding = Decoding(new_tokens, temperature, 0, batch_size, seed, keep_states=job.taps)
+        decoding = Decoding(new_tokens, temperature, 0, batch_size, seed, keep_states=kept)
         yield from engine.stream(prompts, decoding)

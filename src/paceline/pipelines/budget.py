@@ -17,6 +17,7 @@ from paceline.specdecode import compute_dtype
 # Seconds on two cores with nothing cached, rounded up.
 _FIRST_USE = 25  # importing ModelOpt, and building the CPU kernels
 _FIRST_COMPILE, _LATER_COMPILE = 22, 18
+_VLLM_START, _VLLM_STARTS = 75, 5  # each compiles anew: four lengths, and the original
 _REPORT = 8  # drawing it, and leaving Python
 
 _FEWEST_TOKENS = 4000  # A draft learns nothing from fewer.
@@ -41,9 +42,10 @@ class Costs:
     first_step: float  # compiling a draft's training step
     rounding: float = 0  # the part of fitting that does not grow with its tokens
     fitted_token: float = 0
+    vllm_start: float = 0  # where vLLM is the engine
 
     @classmethod
-    def estimate(cls, source: Source, device: torch.device) -> "Costs":
+    def estimate(cls, source: Source, device: torch.device, vllm: bool = False) -> "Costs":
         speed, size = Throughput.measure(device), source.parameters
         read = size * compute_dtype(device).itemsize / speed.bytes_per_second
         return cls(
@@ -55,6 +57,7 @@ class Costs:
             rounding=size / (8e6 if device.type == "cpu" else 1e8),
             # Half of its products are float32, which a GPU does many times more slowly.
             fitted_token=(9 if device.type == "cpu" else 40) * size / speed.flops,
+            vllm_start=vllm * (_VLLM_START + size / 4e8),
         )
 
     @property
@@ -93,6 +96,7 @@ class Budget:
         answering = tokens * max(1.5 * costs.batched_token, costs.lone_token / 128)
         fewest, most = _DEFAULT_MINUTES
         minutes = min(max(2 * answering / 60, fewest), most) + 8 * costs.load / 60
+        minutes += (1 + _VLLM_STARTS) * costs.vllm_start / 60
         self.seconds = 60 * math.ceil(max(minutes, self._least(costs, 2048) * 1.5 / 60))
         self._announce()
 
@@ -141,6 +145,7 @@ class Budget:
             self.spent
             + _FIRST_USE
             + 4 * costs.load
+            + (1 + _VLLM_STARTS) * costs.vllm_start
             + costs.quantizing
             + learning
             + measuring
@@ -152,7 +157,8 @@ class Budget:
 
         A draft that is trained `alone` is not measured against the original.
         """
-        loading, least = 2 * costs.load, self._least(costs, prompt_tokens)
+        loading = 2 * costs.load + _VLLM_STARTS * costs.vllm_start
+        least = self._least(costs, prompt_tokens)
         if self.seconds < least:
             raise InputError(
                 f"A budget of {self.seconds:g}s is too short to train a draft for {name} on this "

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from transformers import PreTrainedConfig
 
 from paceline import draft as drafts
-from paceline.pipelines.finding import reading
+from paceline.pipelines.finding import draft_folder
 from paceline.pipelines.recipe import DraftSettings
 from paceline.seqpack import InputError
+from paceline.specdecode import takes_draft
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,16 @@ class Design:
 
     @classmethod
     def of(cls, settings: DraftSettings, target: PreTrainedConfig) -> "Design":
+        if not takes_draft(target):
+            raise InputError(
+                f"vLLM gives a {target.model_type} model no trained draft. "
+                "Use `paceline optimize` with --method ngram."
+            )
         if settings.start is None:
             method = settings.method or "eagle3"
             taps = drafts.default_taps(target.get_text_config().num_hidden_layers, method)
             return cls(settings, method, taps, None)
-        with reading(settings.start) as name:
-            if not Path(name).exists():
-                name = snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "mask_*"])
-        folder = Path(name, "draft") if Path(name, "draft", "config.json").exists() else Path(name)
+        folder = draft_folder(settings.start)
         config = drafts.read_draft_config(folder, target)
         own = {
             "method": config.method,

@@ -10,9 +10,10 @@ from typing import Any
 from paceline.draft import Loss, Method
 from paceline.pipelines.drafting import write_draft
 from paceline.pipelines.job import Job
-from paceline.pipelines.measuring import choose, tune
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress, silent
+from paceline.pipelines.runner import EngineName
+from paceline.pipelines.tuning import choices, speculation_of, time_lengths, tuned
 from paceline.report import Speculation, Training
 from paceline.seqpack import InputError
 
@@ -27,6 +28,7 @@ class Drafted:
     acceptance_length: float
     speculative_tokens: int
     speculation: list[Speculation]
+    engine: str
     budget_seconds: float
     seconds: float
     too_long_prompts: int
@@ -44,6 +46,9 @@ def draft(
     start: str | Path | None = None,
     loss: Loss | None = None,
     states_gb: float | None = None,
+    concurrency: int = 1,
+    temperature: float = 0.0,
+    engine: EngineName = "auto",
     budget: float | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
@@ -51,7 +56,20 @@ def draft(
 ) -> Drafted:
     """Write a draft for `model` as it is to `out`. The arguments are `optimize`'s."""
     settings = {"method": method, "start": start, "loss": loss, "states_gb": states_gb}
-    job = Job.open(model, out, overwrite, template_arguments, settings, budget, started, True)
+    job = Job.open(
+        model,
+        out,
+        overwrite,
+        template_arguments,
+        settings,
+        budget,
+        started,
+        engine,
+        concurrency,
+        temperature,
+        joins=True,
+    )
+    assert job.design
     source, final = job.source, _result(job)
     prompts, time = job.plan(data, columns, alone=True)
 
@@ -60,22 +78,24 @@ def draft(
         if source.base:
             progress("Merging the adapter")
             source.save(source.load(), result.target)
-        prompts, training = write_draft(result, job.design, prompts, time, job.device, progress)
+        prompts, training = write_draft(result, job.design, prompts, time, job.runner, progress)
         result.write_manifest()  # From here on, a failure keeps the work.
         gc.collect()
 
-        tried = tune(result, job.trial(prompts, training, time), progress)
-        best = choose(tried)
-        final = replace(final, speculative_tokens=best.speculative_tokens)
+        trial = job.trial(prompts, training, time)
+        timings = time_lengths(result, trial, trial.seconds, progress)[0]
+        tried = list(map(speculation_of, timings.values()))
+        best, final = choices(tried)[-1], tuned(final, tried)
         report = Drafted(
             draft=str(final.draft),
             target=str(final.target),
             serve_command=final.serve_command,
             tokens_per_second=best.tokens_per_second,
-            speedup=best.tokens_per_second / tried[0].tokens_per_second,
+            speedup=best.tokens_per_second / timings[concurrency, 0].tokens_per_second(),
             acceptance_length=best.acceptance_length,
             speculative_tokens=best.speculative_tokens,
             speculation=tried,
+            engine=job.runner.name,
             budget_seconds=job.budget.seconds,
             seconds=job.budget.spent,
             too_long_prompts=prompts.too_long,
@@ -89,7 +109,7 @@ def draft(
 def _result(job: Job) -> Optimized:
     """The target is an adapter merged into `out`, the one already there, or a model elsewhere."""
     source = job.source
-    result = Optimized(job.out, source.name, 0, job.design.method, source.template_arguments)
+    result = Optimized(job.out, source.name, 0, job.method, source.template_arguments)
     if source.base:
         job.spare_inputs()
         return result

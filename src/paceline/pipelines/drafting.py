@@ -2,8 +2,11 @@
 
 import gc
 import time
+from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import torch
+from transformers import PreTrainedModel
 
 from paceline.draft import load_draft, save_draft
 from paceline.pipelines.answering import Answering, answer
@@ -12,12 +15,14 @@ from paceline.pipelines.design import Design
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.prompts import Prompts, write_prompts
+from paceline.pipelines.runner import Runner
 from paceline.pipelines.student import Student
 from paceline.report import Evaluation, Training
-from paceline.specdecode import Decoding
+from paceline.specdecode import Decoding, Engine
 from paceline.train import Schedule
 
 _WRITING_SHARE, _ANSWERING_SHARE = 0.12, 0.6  # each of the time that is then left for learning
+_MEASURED_WRITING_SECONDS = 15
 _MOST_EPOCHS = 8  # More would only memorize.
 _EVALUATING_SHARE, _EVALUATIONS = 0.02, (4, 12)
 _STAGE = "Training the draft"
@@ -28,27 +33,25 @@ def write_draft(
     design: Design,
     prompts: Prompts | None,
     time: Allotment,
-    device: torch.device,
+    runner: Runner,
     progress: Progress,
 ) -> tuple[Prompts, Training]:
     """Write `result.draft`, for `result.target` as it is stored."""
-    progress("Compiling the engine" if time.compiled else "Starting the engine, uncompiled")
-    source = result.source
+    source, device = result.source, runner.device
     target = source.load_served()
     if design.start:
         load_draft(design.start, target)  # Its faults show before any time goes on answers.
-    engine = source.engine(target, None, device, time.compiled)
-    engine.generate([[0]], Decoding(2))  # Builds the kernels, before the rest is shared out.
-    if prompts is None:
-        seconds = time.for_learning * _WRITING_SHARE
-        prompts = write_prompts(engine, source, seconds, time.costs, progress)
-    job = Answering(
-        design.taps,
-        design.settings.states_gb,
-        seconds=time.for_learning * _ANSWERING_SHARE,
-        seconds_per_token=time.costs.batched_token,
-    )
-    answers = answer(engine, prompts.train, job, progress)
+    with _started(result, target, time, runner, progress) as engine:
+        if prompts is None:
+            seconds = time.for_learning * _WRITING_SHARE
+            prompts = write_prompts(engine, source, seconds, time.costs, progress)
+        job = Answering(
+            design.taps,
+            design.settings.states_gb,
+            seconds=time.for_learning * _ANSWERING_SHARE,
+            seconds_per_token=time.costs.batched_token,
+        )
+        answers = answer(engine, prompts.train, job, progress)
     del engine
     gc.collect()
 
@@ -58,6 +61,28 @@ def write_draft(
         training = train_draft(student, time.for_learning + time.costs.first_step, progress)
     save_draft(student.draft, result.draft, result.target, target)
     return prompts, training
+
+
+def prompts_to_measure(
+    result: Optimized, time: Allotment, runner: Runner, progress: Progress
+) -> Prompts:
+    """For a run that has no data and trains no draft."""
+    with _started(result, result.source.load_served(), time, runner, progress) as engine:
+        seconds = min(time.for_learning, _MEASURED_WRITING_SECONDS)
+        written = write_prompts(engine, result.source, seconds, time.costs, progress)
+    return replace(written, train=[], held_out=written.held_out + written.train)
+
+
+def _started(
+    result: Optimized, target: PreTrainedModel, time: Allotment, runner: Runner, progress: Progress
+) -> AbstractContextManager[Engine]:
+    if runner.vllm:
+        progress("Starting vLLM")
+        return runner.open(result, stream_interval=32)  # Reading each token would slow this side.
+    progress("Compiling the engine" if time.compiled else "Starting the engine, uncompiled")
+    engine = result.source.engine(target, None, runner.device, time.compiled)
+    engine.generate([[0]], Decoding(2))  # Builds the kernels, before the rest is shared out.
+    return engine
 
 
 def train_draft(student: Student, seconds: float, progress: Progress) -> Training:

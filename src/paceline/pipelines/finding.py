@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -36,6 +37,14 @@ def reading(model: str | Path) -> Iterator[str]:
             f"{model} is neither a folder nor a Hugging Face model that can be read from here. "
             f"Check the name, and run `hf auth login` if it is gated. ({reason(error)})"
         ) from error
+
+
+def draft_folder(draft: str | Path) -> Path:
+    """From a draft's folder or Hub name, or a result that holds one."""
+    with reading(draft) as name:
+        if not Path(name).exists():
+            name = snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "mask_*"])
+    return Path(name, "draft") if Path(name, "draft", "config.json").exists() else Path(name)
 
 
 def open_tokenizer(model: str | Path) -> tuple[PreTrainedTokenizerBase, int | None]:

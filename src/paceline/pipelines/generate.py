@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.pipelines.machine import default_device, has_compiler
+from transformers import PreTrainedTokenizerBase
+
 from paceline.pipelines.output import Optimized
+from paceline.pipelines.runner import EngineName, Runner
 from paceline.seqpack import Prompt
 from paceline.specdecode import Completion, Decoding
 
@@ -23,26 +25,42 @@ def generate(
     *,
     draft: bool = True,
     temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
     max_new_tokens: int = 256,
     batch_size: int = 1,
     seed: int | None = None,
+    engine: EngineName = "auto",
     on_text: Callable[[str], object] | None = None,
 ) -> Iterator[Answer]:
     """Yield each prompt's answer in order, from what `optimize` or `draft` wrote to `folder`.
 
     `on_text` gets each new piece of the answer that is next to be yielded.
     """
-    optimized = Optimized.open(folder)
-    guesses = optimized.speculative_tokens if draft else 0
-    decoding = Decoding(max_new_tokens, temperature, guesses, batch_size, seed)
+    result, runner = Optimized.open(folder), Runner.of(engine)
+    result = result if draft else result.guessing(0)
+    guesses = result.deployment.most_guesses
+    decoding = Decoding(
+        max_new_tokens, temperature, guesses, batch_size, seed, top_k=top_k, top_p=top_p
+    )
     asked = [Prompt.from_text(p) if isinstance(p, str) else p for p in prompts]
-    tokenizer = optimized.source.tokenizer
-    tokens = [optimized.source.encode(prompt) for prompt in asked]
-    engine = optimized.load_engine(default_device(), draft=guesses > 0, compiled=has_compiler())
+    tokens = [result.source.encode(prompt) for prompt in asked]
+    result.source.check_prompts(tokens)
+    with runner.open(result) as opened:
+        yield from _in_order(
+            opened.stream(tokens, decoding), asked, result.source.tokenizer, on_text
+        )
 
+
+def _in_order(
+    stream: Iterator[Completion],
+    asked: Sequence[Prompt],
+    tokenizer: PreTrainedTokenizerBase,
+    on_text: Callable[[str], object] | None,
+) -> Iterator[Answer]:
     waiting: dict[int, Completion] = {}
     turn = shown = 0
-    for completion in engine.stream(tokens, decoding):
+    for completion in stream:
         if completion.index >= turn:
             waiting[completion.index] = completion
         while (first := waiting.get(turn)) and (first.done or on_text):

@@ -4,7 +4,7 @@ import json
 import logging
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -17,10 +17,11 @@ from paceline.draft import load_draft, point_draft_at
 from paceline.pipelines.out_guard import holds_earlier_run, locked
 from paceline.pipelines.source import Source
 from paceline.seqpack import InputError
-from paceline.specdecode import EmbeddedEngine
+from paceline.specdecode import Deployment, EmbeddedEngine
 
 FORMAT_VERSION = 1
 MODELOPT_TARGET = "target-modelopt"
+LOOPBACK = "127.0.0.1"
 _MANIFEST = "paceline.json"
 _STAGING = ".paceline-partial"
 _OF_A_TARGET = ("draft", "report.json", "quantization.json", MODELOPT_TARGET)
@@ -76,9 +77,10 @@ class Optimized:
     folder: Path
     model: str  # the original
     speculative_tokens: int = 0  # 0 where the draft does not pay
-    method: str = "eagle3"
+    method: str = "eagle3"  # A trained draft's, or "ngram".
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     elsewhere: str | None = None  # the target, where the folder holds only a draft
+    lengths_by_batch: Sequence[Sequence[int]] = ()  # (fewest sequences, most sequences, guesses)
 
     @classmethod
     def open(cls, folder: str | Path) -> "Optimized":
@@ -87,7 +89,14 @@ class Optimized:
             if manifest.pop("format_version") > FORMAT_VERSION:
                 raise InputError(f"{folder} was written by a newer Paceline. Upgrade to open it.")
             return cls(Path(folder), **manifest)
-        except (OSError, KeyError, TypeError, json.JSONDecodeError) as error:
+        except (
+            OSError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            UnicodeError,
+            json.JSONDecodeError,
+        ) as error:
             raise InputError(
                 f"{folder} has no readable {_MANIFEST}. "
                 "Name a folder that `optimize`, `quantize` or `draft` wrote."
@@ -100,7 +109,8 @@ class Optimized:
 
     def seal(self, built: "Optimized") -> None:
         """Make `built`, in its staging folder, ready to become this result."""
-        point_draft_at(built.draft, self.target, max(self.speculative_tokens, 1))
+        if self.deployment.draft:
+            point_draft_at(built.draft, self.target, max(self.deployment.most_guesses, 1))
         replace(self, folder=built.folder).write_manifest()
 
     @property
@@ -112,18 +122,34 @@ class Optimized:
         return self.folder / "draft"
 
     @property
+    def deployment(self) -> Deployment:
+        template = dict(self.template_arguments)
+        return Deployment(
+            str(self.target),
+            None if self.method == "ngram" else str(self.draft),
+            self.speculative_tokens,
+            self.method,
+            self.lengths_by_batch,
+            {"default_chat_template_kwargs": template} if template else {},
+        )
+
+    def guessing(self, count: int) -> "Optimized":
+        """The same, with at most `count` guesses a pass."""
+        if count == self.deployment.most_guesses:
+            return self
+        return replace(self, speculative_tokens=count, lengths_by_batch=())
+
+    def check(self) -> None:
+        """Refuse missing or damaged files, and a pair that does not match."""
+        replace(self.deployment, target=self.source.name).check()
+
+    def command(self, flags: Sequence[str] = (), host: str = LOOPBACK) -> list[str]:
+        """vLLM would listen on every address. The host comes last, where no flag undoes it."""
+        return [*self.deployment.command, *flags, "--host", host]
+
+    @property
     def serve_command(self) -> str:
-        words = ["vllm", "serve", str(self.target)]
-        if count := self.speculative_tokens:
-            config = {
-                "method": self.method,
-                "model": str(self.draft),
-                "num_speculative_tokens": count,
-            }
-            words += ["--speculative-config", json.dumps(config)]
-        if self.template_arguments:
-            words += ["--default-chat-template-kwargs", json.dumps(self.template_arguments)]
-        return shlex.join(words)
+        return shlex.join(self.command())
 
     @cached_property
     def source(self) -> Source:
@@ -134,5 +160,7 @@ class Optimized:
 
     def load_engine(self, device: torch.device, *, draft: bool, compiled: bool) -> EmbeddedEngine:
         target = self.source.load_served()
-        draft_model = load_draft(self.draft, target) if draft else None
-        return self.source.engine(target, draft_model, device, compiled)
+        proposer: Any = None
+        if draft:
+            proposer = load_draft(self.draft, target) if self.deployment.draft else "ngram"
+        return self.source.engine(target, proposer, device, compiled)

@@ -12,7 +12,7 @@ from paceline.pipelines.budget import Costs
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.source import Source
 from paceline.seqpack import Data, InputError, Prompt, stream_prompts
-from paceline.specdecode import Decoding, EmbeddedEngine
+from paceline.specdecode import Decoding, Engine
 
 _LONGEST = 2048  # tokens. Every slot of the cache is as long as the longest prompt.
 _MOST_HELD_OUT = 32
@@ -44,7 +44,7 @@ def load_prompts(
 
 
 def write_prompts(
-    engine: EmbeddedEngine,
+    engine: Engine,
     source: Source,
     seconds: float,
     costs: Costs,

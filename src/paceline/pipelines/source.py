@@ -1,11 +1,11 @@
 """The user's model: refusing early what cannot be used, and loading the rest."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from huggingface_hub import snapshot_download
@@ -25,7 +25,7 @@ from paceline.pipelines.adapters import adapter_base, merged
 from paceline.pipelines.finding import open_tokenizer, reading, reason
 from paceline.quant import check_export, load_quantized, own_format, save_quantized
 from paceline.seqpack import InputError, Prompt
-from paceline.specdecode import EmbeddedEngine, check_supported
+from paceline.specdecode import EmbeddedEngine, check_prompts, check_supported
 
 _WEIGHTS = "model*.safetensors"
 _COMPRESSED = "compressed-tensors"
@@ -101,6 +101,11 @@ class Source:
     def encode(self, prompt: Prompt) -> list[int]:
         return prompt.encode(self.tokenizer, self.template_arguments)
 
+    def check_prompts(self, prompts: Sequence[list[int]]) -> None:
+        """As an engine will, but before it has taken its time to start."""
+        text = self.config.get_text_config()
+        check_prompts(prompts, text.max_position_embeddings, text.vocab_size)
+
     @property
     def parameters(self) -> int:
         with torch.device("meta"):
@@ -149,7 +154,11 @@ class Source:
             raise InputError(f"Cannot read the weights of {self.name}: {reason(error)}") from error
 
     def engine(
-        self, target: PreTrainedModel, draft: Draft | None, device: torch.device, compiled: bool
+        self,
+        target: PreTrainedModel,
+        draft: Draft | Literal["ngram"] | None,
+        device: torch.device,
+        compiled: bool,
     ) -> EmbeddedEngine:
         engine = EmbeddedEngine(target, draft, device=device, compiled=compiled)
         if (end := self.tokenizer.eos_token_id) is not None:

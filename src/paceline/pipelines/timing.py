@@ -1,16 +1,18 @@
 """Timing several ways to generate, turn about, on the same prompts."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-
-import torch
-from transformers import GenerationConfig, PreTrainedModel
+from typing import Protocol
 
 from paceline.pipelines.progress import Progress
-from paceline.specdecode import Completion, Decoding
+from paceline.specdecode import Acceptance, Completion, Decoding
 
-Generate = Callable[[Sequence[list[int]], Decoding], list[Completion]]
+
+class Timed(Protocol):
+    def stream(self, prompts: Sequence[list[int]], decoding: Decoding) -> Iterator[Completion]: ...
+
+    def acceptance(self) -> Acceptance: ...
 
 
 @dataclass
@@ -18,6 +20,23 @@ class Timing:
     decoding: Decoding
     seconds: list[float] = field(default_factory=list)  # for each batch
     completions: list[Completion] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)  # for each answer's first token
+    gaps: list[float] = field(default_factory=list)  # each answer's mean, between its tokens
+    counted: Acceptance = field(default_factory=Acceptance)
+
+    def add(self, engine: Timed, batch: Sequence[list[int]]) -> None:
+        before, firsts, began = engine.acceptance(), dict[int, float](), time.perf_counter()
+        for completion in engine.stream(batch, self.decoding):
+            now = time.perf_counter()
+            if completion.token_ids or completion.done:
+                first = firsts.setdefault(completion.index, now)
+            if completion.done:
+                self.completions.append(completion)
+                self.waits.append(first - began)
+                if later := len(completion.token_ids[1:]):
+                    self.gaps.append((now - first) / later)
+        self.seconds.append(time.perf_counter() - began)
+        self.counted += engine.acceptance() - before
 
     def tokens_per_second(self, batches: int | None = None) -> float:
         """New tokens over the whole time, prompts included, in the first `batches` or in all."""
@@ -25,9 +44,18 @@ class Timing:
         completions = self.completions[: len(seconds) * self.decoding.batch_size]
         return sum(len(completion.token_ids) for completion in completions) / sum(seconds)
 
+    @property
+    def acceptance(self) -> Acceptance:
+        """Over all passes. vLLM counts only those that had guesses."""
+        accepted = self.counted.accepted_by_position
+        later = sum(len(completion.token_ids[1:]) for completion in self.completions)
+        positions = self.decoding.speculative_tokens or sum(map(bool, accepted))
+        passes = max(self.counted.passes, later - sum(accepted))
+        return Acceptance(passes, (accepted + [0] * positions)[:positions])
+
 
 def race(
-    contenders: Sequence[tuple[Generate, Timing]],
+    contenders: Sequence[tuple[Timed, Timing]],
     prompts: Sequence[list[int]],
     seconds: float,
     stage: str,
@@ -39,41 +67,15 @@ def race(
     """
     started, size = time.monotonic(), contenders[0][1].decoding.batch_size
     progress(stage, 0)
-    for generate, timing in contenders:  # Kernels load on first use.
-        generate([prompts[0][:8]], replace(timing.decoding, max_new_tokens=2))
+    for engine, timing in contenders:  # Kernels load on first use.
+        Timing(replace(timing.decoding, max_new_tokens=3)).add(engine, [prompts[0][:2]] * size)
     longest = 0.0
     for first in range(0, len(prompts), size):
-        batch, batch_started = prompts[first : first + size], time.monotonic()
-        for generate, timing in contenders:
-            began = time.perf_counter()
-            timing.completions += generate(batch, timing.decoding)
-            timing.seconds.append(time.perf_counter() - began)
+        batch_started = time.monotonic()
+        for engine, timing in contenders:
+            timing.add(engine, prompts[first : first + size])
         elapsed = time.monotonic() - started
         longest = max(longest, time.monotonic() - batch_started)
         progress(stage, min(max((first + size) / len(prompts), elapsed / seconds), 1))
         if elapsed + longest > seconds:
             break
-
-
-def transformers_generate(model: PreTrainedModel, stop_tokens: Collection[int]) -> Generate:
-    """`model.generate`, with none of the checkpoint's own sampling settings or penalties."""
-    model.generation_config = GenerationConfig(eos_token_id=[*stop_tokens] or None, pad_token_id=0)
-
-    def generate(prompts: Sequence[list[int]], decoding: Decoding) -> list[Completion]:
-        width = max(map(len, prompts))
-        padded = [[-1] * (width - len(prompt)) + prompt for prompt in prompts]
-        tokens = torch.tensor(padded, device=model.device)
-        sampling = {"do_sample": True, "temperature": decoding.temperature, "top_k": 0}
-        rows = model.generate(  # type: ignore[operator]
-            tokens.clamp(min=0),
-            attention_mask=tokens >= 0,
-            max_new_tokens=decoding.max_new_tokens,
-            **(sampling if decoding.temperature else {}),
-        )
-        completions = []
-        for index, row in enumerate(rows[:, width:].tolist()):
-            end = next((i + 1 for i, token in enumerate(row) if token in stop_tokens), None)
-            completions.append(Completion(index, prompts[index], row[:end], done=True))
-        return completions
-
-    return generate

@@ -1,5 +1,6 @@
 """What a run measured, as data and as a page."""
 
+from paceline.report.benchmark import Benchmark, Load
 from paceline.report.page import write_report
 from paceline.report.results import (
     Attempt,
@@ -16,8 +17,10 @@ from paceline.report.results import (
 
 __all__ = [
     "Attempt",
+    "Benchmark",
     "Evaluation",
     "LayerShare",
+    "Load",
     "Measurement",
     "Quantization",
     "Report",

@@ -30,9 +30,10 @@ def _speed_by_stage(axes: Axes, report: Report) -> None:
 
 def _speed_by_length(axes: Axes, report: Report) -> None:
     measured = report.measurement
-    lengths = [s.speculative_tokens for s in measured.speculation]
+    tried = [s for s in measured.speculation if s.batch_size == measured.batch_size]
+    lengths = [s.speculative_tokens for s in tried]
     colours = [_BLUE if length == measured.speculative_tokens else _GREY for length in lengths]
-    bars = axes.bar(lengths, [s.tokens_per_second for s in measured.speculation], color=colours)
+    bars = axes.bar(lengths, [s.tokens_per_second for s in tried], color=colours)
     axes.bar_label(bars, fmt="%.0f")
     axes.set(xlabel="tokens guessed ahead", ylabel="tokens/s", xticks=lengths)
 
@@ -57,6 +58,7 @@ def _kl(axes: Axes, report: Report) -> None:
 
 
 def _loss(axes: Axes, report: Report) -> None:
+    assert report.training
     losses = report.training.losses
     axes.plot(range(1, len(losses) + 1), losses, color=_BLUE, linewidth=1)
     axes.set(xlabel="step", ylabel="KL from the target")
@@ -77,6 +79,8 @@ def draw(report: Report) -> dict[str, str]:
     plots = {}
     with rc_context(_STYLE):
         for title, plot in _PLOTS.items():
+            if plot is _loss and not report.training:
+                continue
             figure, svg = Figure(figsize=(5, 3), layout="constrained"), io.StringIO()
             plot(figure.subplots(), report)
             no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))

@@ -36,6 +36,7 @@ class Speculation:
     acceptance_length: float
     acceptance_by_position: list[float]
     prompts: int
+    batch_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Measurement:
     max_new_tokens: int
     temperature: float
     weights: str = "quantized weights"  # their format, and whether the engine emulates it
+    engine: str = "embedded"  # or "vllm"
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -66,12 +68,15 @@ class Measurement:
     def table(self) -> list[list[str]]:
         """The stages as text, under a row of headings."""
         guesses = self.speculative_tokens
+        embedded = "+ embedded engine" + ("" if self.compiled else ", uncompiled")
         labels = {
             "original": f"Original: transformers, {self.baseline_dtype}",
-            "engine": "+ embedded engine" + ("" if self.compiled else ", uncompiled"),
+            "engine": "+ vLLM" if self.engine == "vllm" else embedded,
             "quantized": f"+ {self.weights}",
             "draft": f"+ draft, {guesses} ahead" if guesses else "+ draft, not used",
         }
+        if all(stage.name != "engine" for stage in self.stages):
+            labels["quantized"] = f"{labels['engine']}, {self.weights}"
         rows = [["Stage", "Tokens/s", "Speedup", "Own gain", "Share"]]
         for index, s in enumerate(self.stages):
             gain = [f"{s.gain:.2f}x", f"{s.share_of_gain:.0%}"] if index else ["", ""]
@@ -163,7 +168,7 @@ class Report:
     held_out_prompts: int
     too_long_prompts: int
     quantization: Quantization
-    training: Training
+    training: Training | None  # None for n-gram lookup
     measurement: Measurement
 
     def as_dict(self) -> dict[str, Any]:

@@ -2,7 +2,14 @@
 
 from paceline.draft.acceptance import acceptance_length
 from paceline.draft.block_objective import BlockObjective
-from paceline.draft.checkpoint import load_draft, point_draft_at, read_draft_config, save_draft
+from paceline.draft.checkpoint import (
+    draft_from_weights,
+    draft_weights,
+    load_draft,
+    point_draft_at,
+    read_draft_config,
+    save_draft,
+)
 from paceline.draft.config import BlockConfig, DraftConfig, Eagle3Config, Method, default_taps
 from paceline.draft.dflash import DFlash, DSpark
 from paceline.draft.eagle3 import Eagle3
@@ -47,6 +54,8 @@ __all__ = [
     "Method",
     "acceptance_length",
     "default_taps",
+    "draft_from_weights",
+    "draft_weights",
     "frequent_tokens",
     "is_draft_parameter",
     "load_draft",

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +23,14 @@ from paceline.seqpack import InputError
 _WEIGHTS, _EMBEDDING = "model*.safetensors", "embed_tokens.weight"
 
 
+def draft_weights(draft: Draft) -> Iterator[tuple[str, Tensor]]:
+    """Yield the draft's own tensors, named as in its checkpoint."""
+    yield from ((name, weight.detach()) for name, weight in draft.named_parameters())
+    if draft.config.draft_vocab_size < (size := draft.config.layer.vocab_size):
+        yield "d2t", draft.d2t  # vLLM has no map for a full vocabulary.
+        yield "t2d", torch.isin(torch.arange(size), draft.vocabulary.cpu())
+
+
 def save_draft(
     draft: Draft,
     folder: str | Path,
@@ -34,16 +42,14 @@ def save_draft(
     folder, config = Path(folder), draft.config
     dtype = str(target.config.dtype or "float32").removeprefix("torch.")
     folder.mkdir(parents=True, exist_ok=True)
-    weights: dict[str, Tensor] = dict(draft.named_parameters())
+    weights = dict(draft_weights(draft))
     if config.method == "eagle3":
         # Without one, speculators runs on uninitialized memory. vLLM drops a copy of the target's.
         weights.setdefault(_EMBEDDING, embedding_of(target))
     weights = {
-        k: v.detach().to("cpu", getattr(torch, dtype), copy=True) for k, v in weights.items()
+        name: x.to("cpu", getattr(torch, dtype) if x.is_floating_point() else None, copy=True)
+        for name, x in weights.items()
     }
-    if config.draft_vocab_size < config.layer.vocab_size:  # vLLM has no map for a full vocabulary.
-        weights["d2t"] = draft.d2t.cpu()
-        weights["t2d"] = torch.isin(torch.arange(config.layer.vocab_size), draft.vocabulary.cpu())
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     description = describe(config, str(verifier), target.config, speculative_tokens)
     _write_config(folder, description | {"dtype": dtype})
@@ -64,12 +70,14 @@ def _write_config(folder: Path, description: object) -> None:
     (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
 
 
-def read_draft_config(folder: str | Path, target: PreTrainedConfig | None = None) -> DraftConfig:
-    """Refuse a draft that cannot be run or does not fit `target`, with no weight read."""
+def read_draft_config(
+    folder: str | Path, target: PreTrainedConfig | None = None, fitting: bool = True
+) -> DraftConfig:
+    """Refuse a draft that cannot be run or, if `fitting`, does not fit `target`."""
     file = Path(folder, "config.json")
     try:
         config = interpret(json.loads(file.read_bytes()), target)
-        if target is not None:
+        if target is not None and fitting:
             config.check_fits(target)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
@@ -103,30 +111,43 @@ def load_draft(
             weights[_EMBEDDING] = own
     if refresh and isinstance(config, BlockConfig):
         config = config.as_served()
-    with no_init_weights():
-        draft = build(replace(config, own_embedding=_EMBEDDING in weights))
-    if config.draft_vocab_size == config.layer.vocab_size:
-        weights["d2t"] = draft.d2t
-        if target is not None and "lm_head.weight" not in weights:
-            weights["lm_head.weight"] = target.get_output_embeddings().weight.detach().cpu()
-    _check_shapes(folder, weights, draft.state_dict())
-    draft.load_state_dict(weights, assign=True)
-    if not 0 <= draft.vocabulary.min() <= draft.vocabulary.max() < config.layer.vocab_size:
-        raise InputError(f"d2t in {folder} leads outside the vocabulary. It must hold offsets.")
-    return draft
+    head = target.get_output_embeddings().weight if target else None
+    return draft_from_weights(config, weights, head, folder)
 
 
-def _read_weights(folder: Path) -> dict[str, Tensor]:
-    files = folder.glob(_WEIGHTS)
-    try:
-        stored = {name: tensor for file in files for name, tensor in load_file(file).items()}
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"The weights in {folder} are damaged: {error}") from error
-    return {
+def draft_from_weights(
+    config: DraftConfig, stored: Mapping[str, Tensor], head: Tensor | None, origin: str | Path
+) -> Draft:
+    """A draft around a checkpoint's tensors. A full vocabulary may leave `head` to the target."""
+    weights = {
         name.replace("midlayer.", "layers.0."): tensor
         for name, tensor in stored.items()
         if name != "t2d" and not name.startswith("verifier_")  # Only a trainer reads these.
     }
+    with no_init_weights():
+        draft = build(replace(config, own_embedding=_EMBEDDING in weights))
+    if config.draft_vocab_size == config.layer.vocab_size:
+        weights["d2t"] = draft.d2t
+        if head is not None and "lm_head.weight" not in weights:
+            weights["lm_head.weight"] = head.detach().cpu()
+    _check_shapes(origin, weights, draft.state_dict())
+    draft.load_state_dict(weights, assign=True)
+    if not 0 <= draft.vocabulary.min() <= draft.vocabulary.max() < config.layer.vocab_size:
+        raise InputError(f"d2t in {origin} leads outside the vocabulary. It must hold offsets.")
+    return draft
+
+
+def check_weights(folder: Path, config: DraftConfig) -> None:
+    """Refuse weights that are damaged, or are not those of `config`."""
+    head = torch.empty(config.layer.vocab_size, config.layer.hidden_size)  # It is never touched.
+    draft_from_weights(config, _read_weights(folder), head, folder)
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    try:
+        return {k: x for file in folder.glob(_WEIGHTS) for k, x in load_file(file).items()}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"The weights in {folder} are damaged: {error}") from error
 
 
 def _check_shapes(

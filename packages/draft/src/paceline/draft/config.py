@@ -35,19 +35,20 @@ class DraftConfig:
 
     def check_fits(self, target: PreTrainedConfig) -> None:
         """Refuse a target that this draft was not made for."""
-        target = target.get_text_config()
+        if misfits := self.misfits(target):
+            raise InputError(misfits[0])
+
+    def misfits(self, target: PreTrainedConfig) -> list[str]:
+        target, found = target.get_text_config(), []
         for name in ("vocab_size", "hidden_size"):
             if (own := getattr(self.layer, name)) != (due := getattr(target, name)):
-                raise InputError(
-                    f"The draft's {name} is {own}, but the target's is {due}. "
-                    "Use a draft that was made for this model."
-                )
+                found.append(f"The draft's {name} is {own}, but the target's is {due}.")
         if not all(0 <= tap <= target.num_hidden_layers for tap in self.taps):
-            raise InputError(
+            found.append(
                 f"The draft's aux_hidden_state_layer_ids are {list(self.taps)}, but the target's "
-                f"states are 0 to {target.num_hidden_layers}. "
-                "Use a draft that was made for this model."
+                f"states are 0 to {target.num_hidden_layers}."
             )
+        return [f"{misfit} Use a draft that was made for this model." for misfit in found]
 
 
 @dataclass(frozen=True, kw_only=True)

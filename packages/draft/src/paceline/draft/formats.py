@@ -14,9 +14,11 @@ from paceline.draft.config import (
     default_taps,
     imposed_window,
     layer_config,
+    layer_like,
 )
 from paceline.seqpack import InputError
 
+ROTARY_KEY = "trained_rope_parameters"  # Paceline's own, to tell a later change from a choice
 _ARCHITECTURES = {
     "eagle3": "Eagle3DraftModel",
     "dflash": "DFlashDraftModel",
@@ -39,6 +41,10 @@ _ONLY = {
     "use_aux_hidden_state": True,
     "markov_head_type": "vanilla",
 }
+
+
+def rotary_pair(config: DraftConfig, target: PreTrainedConfig) -> dict[str, Any]:
+    return {"draft": config.layer.rope_parameters, "target": layer_like(target).rope_parameters}
 
 
 def describe(
@@ -66,6 +72,7 @@ def describe(
         "draft_vocab_size": config.draft_vocab_size,
         taps_key: config.taps,
         "transformer_layer_config": layer,
+        ROTARY_KEY: rotary_pair(config, target),
         "speculators_config": {
             "algorithm": config.method,
             "default_proposal_method": "greedy",

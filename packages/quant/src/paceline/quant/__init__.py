@@ -1,6 +1,6 @@
 """Quantization on ModelOpt, with measured quality and checkpoints that vLLM loads."""
 
-from paceline.quant.checkpoint import check_export, load_quantized, save_quantized
+from paceline.quant.checkpoint import check_export, from_weights, load_quantized, save_quantized
 from paceline.quant.description import own_format
 from paceline.quant.divergence import Divergence, measure_divergence
 from paceline.quant.fitting import fit
@@ -44,6 +44,7 @@ __all__ = [
     "costliest",
     "fit",
     "folded_weights",
+    "from_weights",
     "layer_by_layer",
     "layers_in_floats",
     "load_quantized",

@@ -4,16 +4,24 @@ import copy
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.initialization import no_init_weights
 
 from paceline.quant.description import describe, modelopt_file, own_format
+from paceline.quant.formats import Format
 from paceline.quant.layers import slots
 from paceline.quant.reference import own_state
 from paceline.quant.stored import SeparateExperts, StoredLinear
@@ -101,21 +109,44 @@ def load_quantized(folder: str | Path) -> PreTrainedModel:
     if not (format := own_format(config)):
         raise InputError(f"{folder} is not a compressed-tensors checkpoint that Paceline wrote.")
     del config.quantization_config
-    with no_init_weights():  # The float weights are never written to, so they take no memory.
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
+    files = sorted(Path(folder).glob("*.safetensors"))
+    model = from_weights(
+        config, {k: x for file in files for k, x in load_file(file).items()}, format
+    )
     model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model
 
+
+def from_weights(
+    config: PreTrainedConfig, stored: Mapping[str, Tensor], format: Format | None
+) -> PreTrainedModel:
+    """A model around all of a checkpoint's tensors. With no `format`, they are floats."""
+    with no_init_weights():  # The float weights are never written to, so they take no memory.
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    try:
+        _assign(model, stored, format)
+    except KeyError as error:
+        raise InputError(f"The weights lack a tensor: {error.args[0]}.") from error
+    except (RuntimeError, AttributeError) as error:
+        cause = textwrap.shorten(str(error), 300)
+        raise InputError(f"The weights do not fit the model's config. {cause}") from error
+    return model.eval().requires_grad_(False)
+
+
+def _assign(model: PreTrainedModel, stored: Mapping[str, Tensor], format: Format | None) -> None:
     by_module: dict[str, dict[str, Tensor]] = {}
-    for file in sorted(Path(folder).glob("*.safetensors")):
-        for name, tensor in load_file(file).items():
-            by_module.setdefault(name.rpartition(".")[0], {})[name.rpartition(".")[2]] = tensor
+    for name, tensor in stored.items():
+        by_module.setdefault(name.rpartition(".")[0], {})[name.rpartition(".")[2]] = tensor
     for name, module in list(model.named_modules()):
         if f"{name}.0.down_proj" in by_module:
             model.set_submodule(name, SeparateExperts(module))
     weights: dict[str, Tensor] = {}
     for name, fields in by_module.items():
-        if "weight_scale" in fields:
-            model.set_submodule(name, layer := StoredLinear(format, fields, fields.get("bias")))
+        if format and fields.keys() & {"weight_scale", "weight_packed"}:
+            due, layer = model.get_submodule(name), StoredLinear(format, fields, fields.get("bias"))
+            if layer.shape != (shape := due.get_parameter("weight").shape) and shape != (1, 1):
+                raise RuntimeError(f"{name} is {list(layer.shape)}, and not {list(shape)}.")
+            model.set_submodule(name, layer)
             fields = layer.state_dict()
         for key in fields.keys() & {"k_scale", "v_scale"}:
             setattr(model.get_submodule(name), key, nn.Buffer(fields[key]))
@@ -123,7 +154,6 @@ def load_quantized(folder: str | Path) -> PreTrainedModel:
     for tied, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
         weights.setdefault(tied, weights[source])
     model.load_state_dict(weights, assign=True)
-    return model.eval().requires_grad_(False)
 
 
 @torch.no_grad()

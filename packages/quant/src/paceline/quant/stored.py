@@ -17,8 +17,8 @@ class StoredLinear(nn.Module):
 
     def __init__(self, format: Format, fields: Mapping[str, Tensor], bias: Tensor | None) -> None:
         super().__init__()
-        weight, scale = fields.get("weight_packed", fields.get("weight")), fields["weight_scale"]
-        assert weight is not None
+        weight = fields["weight" if "weight" in fields else "weight_packed"]
+        scale = fields["weight_scale"]
         unit, input_unit = None, fields.get("input_scale")
         if format.name == "int8":
             weight = unpack_int8(weight, columns=int(fields["weight_shape"][1]))
@@ -32,6 +32,10 @@ class StoredLinear(nn.Module):
         self.unit = None if unit is None else nn.Buffer(unit)  # of NVFP4's scales
         self.input_unit = None if input_unit is None else nn.Buffer(input_unit)
         self.bias = None if bias is None else nn.Buffer(bias)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.weight), self.weight.shape[1] * 8 // self.format.bits
 
     def levels(self) -> Tensor:
         if self.format.bits == 8:

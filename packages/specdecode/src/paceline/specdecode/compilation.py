@@ -1,58 +1,115 @@
 """Compiling a module once, for every size of its inputs and for every module like it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._inductor import standalone_compile
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+from paceline.specdecode.replay import NotNative, Recording, with_native_calls
 
 _OPTIONS = {"size_asserts": False, "alignment_asserts": False, "compile_threads": 1}
+_RECORDINGS, _SCRATCH_BYTES = 24, 2**23  # that a function keeps, and the most for each
+Example = tuple[Tensor, Collection[int]]  # an input, and its dimensions that may vary
 
 
 class Compilable:
-    """Calls a module that maps tensors to a tuple of tensors, as a function of its weights."""
+    """Calls a module that maps tensors to a tuple of one tensor, as a function of its weights."""
 
     def __init__(self, module: nn.Module) -> None:
         named = dict(module.named_parameters()) | dict(module.named_buffers())
         self.module, self.names = module, list(named)
         self.weights = [tensor.detach() for tensor in named.values()]
-        # Takes the weights first, so another module of the same shape can use it.
-        self.compiled: Callable[..., Sequence[Tensor]] | None = None
+        self.addresses = [0, *(weight.data_ptr() for weight in self.weights)]
+        self.compiled: Compiled | None = None
+
+    @property
+    def layout(self) -> Hashable:
+        return tuple((weight.shape, weight.dtype) for weight in self.weights)
+
+    def recording(self, inputs: Sequence[Tensor]) -> Recording | None:
+        return self.compiled and self.compiled.recording(self.weights, inputs)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return self.compiled(*self.weights, *inputs) if self.compiled else self.module(*inputs)
+        if self.compiled is None:
+            return self.module(*inputs)
+        if (recording := self.recording(inputs)) is None:
+            return self.compiled.function(*self.weights, *inputs)
+        result = torch.empty(recording.shape, dtype=recording.dtype)
+        recording(np.array([self.addresses + [x.data_ptr() for x in (*inputs, result)]]))
+        return (result,)
+
+
+class Compiled:
+    """Takes the weights first, so that any module of the same layout can use it.
+
+    `torch.compile` would check its guards on each call, and compile again for a size of 1. This
+    checks nothing, so inputs must be contiguous and otherwise like their examples. Varying sizes
+    that are equal in the examples must stay equal. Inductor keeps the result on disk.
+    """
 
     @torch.no_grad()
-    def compile(self, *examples: tuple[Tensor, Collection[int]]) -> None:
-        """Compile with Inductor, from an example of each input and its dimensions that may vary.
+    def __init__(self, model: Compilable, examples: Sequence[Example]) -> None:
+        # These imports take seconds, which an uncompiled engine is spared.
+        from torch._inductor import standalone_compile
+        from torch._inductor.graph import GraphLowering
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental import symbolic_shapes as shapes
+        from torch.fx.experimental.proxy_tensor import make_fx
 
-        `torch.compile` would check its guards on each call, and compile again for a size of 1.
-        This checks nothing, so inputs must be contiguous and otherwise like their examples. Varying
-        sizes that are equal in the examples must stay equal. Inductor keeps the result on disk.
-        """
-        mode = FakeTensorMode(shape_env=ShapeEnv())
+        mode, kinds = FakeTensorMode(shape_env=shapes.ShapeEnv()), shapes.DimDynamic
 
         def symbolic(tensor: Tensor, varying: Collection[int]) -> Tensor:
-            dims = range(tensor.ndim)
-            sizes = [DimDynamic.DUCK if dim in varying else DimDynamic.STATIC for dim in dims]
-            context: Any = StatelessSymbolicContext(dynamic_sizes=sizes)
-            return mode.from_tensor(tensor.clone(), symbolic_context=context)
+            sizes = [kinds.DUCK if dim in varying else kinds.STATIC for dim in range(tensor.ndim)]
+            context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
+            return mode.from_tensor(tensor.new_empty(tensor.shape), symbolic_context=context)
 
         def function(*tensors: Tensor) -> Any:
-            weights = dict(zip(self.names, tensors, strict=False))
-            return torch.func.functional_call(self.module, weights, tensors[len(weights) :])
+            weights = dict(zip(model.names, tensors, strict=False))
+            return torch.func.functional_call(model.module, weights, tensors[len(weights) :])
 
-        inputs: Any = [symbolic(weight, ()) for weight in self.weights]
+        inputs: Any = [symbolic(weight, ()) for weight in model.weights]
         inputs += [symbolic(*example) for example in examples]
         graph = make_fx(function, tracing_mode="symbolic")(*inputs)
-        with torch._guards.tracing(torch._guards.TracingContext(mode)):
-            self.compiled = standalone_compile(
-                graph,
-                inputs,
-                dynamic_shapes="from_tracing_context",
-                options={"config_patches": _OPTIONS},
-            )
+        sources: list[str] = []
+        hook, GraphLowering.save_output_code = GraphLowering.save_output_code, sources.append
+        try:
+            with torch._guards.tracing(torch._guards.TracingContext(mode)):
+                options = {"config_patches": _OPTIONS}
+                self.function = standalone_compile(
+                    graph, inputs, dynamic_shapes="from_tracing_context", options=options
+                )
+        finally:
+            GraphLowering.save_output_code = hook
+        self._native = with_native_calls(sources[-1]) if examples[0][0].is_cpu else None
+        self._recordings: dict[Hashable, Recording] = {}
+
+    def recording(self, weights: Sequence[Tensor], inputs: Sequence[Tensor]) -> Recording | None:
+        """None where the function is not all machine code for a CPU."""
+        key = tuple(x.shape for x in inputs)
+        found = self._recordings.pop(key, None)
+        if found is None and self._native:
+            with suppress(NotNative):
+                found = Recording(self._native, [*weights, *inputs])
+        if found is None:
+            self._native = None
+            return None
+        if found.scratch_bytes < _SCRATCH_BYTES:  # A larger one takes far longer than recording.
+            self._recordings[key] = found  # The latest to be used comes last.
+        if len(self._recordings) > _RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        return found
+
+
+class Compiler:
+    """What an engine has compiled, which its later weights use too."""
+
+    def __init__(self) -> None:
+        self._done: dict[Hashable, Compiled] = {}
+
+    def compile(self, model: Compilable, kind: str, *examples: Example) -> None:
+        if (key := (kind, model.layout)) not in self._done:
+            self._done[key] = Compiled(model, examples)
+        model.compiled = self._done[key]

@@ -1,32 +1,34 @@
 """The decoding loop: propose, verify, commit."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
-from paceline.specdecode.cache import Span, cache_shapes
+from paceline.specdecode.cache import PREFILL_TOKENS, Slots
 from paceline.specdecode.completion import Completion, Decoding
-from paceline.specdecode.proposer import Proposer
-from paceline.specdecode.target import Pass, Target
+from paceline.specdecode.lookup import Lookup
+from paceline.specdecode.pacing import Pacer
+from paceline.specdecode.proposer import Drafter
+from paceline.specdecode.sampling import Draws, sample
+from paceline.specdecode.target import Target
 
-_PREFILL_TOKENS = 512  # bounds the activations of a long prompt
+
+def agreement(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens the two have in common at their start."""
+    return sum(takewhile(bool, map(eq, first, second)))
 
 
 @dataclass
 class _Running:
     completion: Completion
+    tokens: list[int]  # the prompt and answer. Only the newest is not yet in the cache.
     limit: int  # new tokens allowed
-    guesses: list[int] = field(default_factory=list)
-
-    @property
-    def position(self) -> int:
-        """Where the newest token goes. It is the only one that is not yet in the cache."""
-        return len(self.completion.prompt_ids) + len(self.completion.token_ids) - 1
+    draws: Draws
 
 
 class Batch:
@@ -35,63 +37,39 @@ class Batch:
     def __init__(
         self,
         target: Target,
-        proposer: Proposer | None,
+        proposer: Drafter | Lookup | None,
+        pacer: Pacer,
         decoding: Decoding,
         stop_tokens: Collection[int],
         slots: int,
         length: int,
     ) -> None:
-        self.target, self.proposer, self.decoding = target, proposer, decoding
+        self.target, self.proposer, self.pacer, self.decoding = target, proposer, pacer, decoding
         self.stop_tokens, self.device = stop_tokens, target.device
         self.free = list(range(slots))
         self.running: dict[int, _Running] = {}
-        self.taps = proposer.config.taps if proposer else decoding.keep_states or ()
-        length += 2 * decoding.speculative_tokens  # Verifying and then drafting each run ahead.
-
-        def caches(config: PreTrainedConfig) -> list[Tensor]:
-            shapes = cache_shapes(config, slots, length)
-            return [torch.zeros(shape, device=self.device, dtype=target.dtype) for shape in shapes]
-
-        self.layer_caches = caches(target.config)
-        self.draft_caches = caches(proposer.config.layer) if proposer else []
-        self.last_in_slot: dict[int, Completion] = {}  # whose prompt is still in the caches
-        self.generator = torch.Generator(self.device)
-        if decoding.seed is None:
-            self.generator.seed()
-        else:
-            self.generator.manual_seed(decoding.seed)
+        self.prompts: dict[int, list[int]] = {}  # that are still in the cache, the newest last
+        self.taps = (proposer and proposer.taps) or decoding.keep_states or ()
+        width, keeping = target.config.hidden_size, decoding.keep_states is not None
+        states = {"taps": (len(self.taps), width)} if self.taps or keeping else {}
+        self.slots = Slots(
+            [target.config, proposer.config.layer if isinstance(proposer, Drafter) else None],
+            states | ({"final": (width,)} if keeping else {}),
+            slots,
+            length + decoding.speculative_tokens + 1,  # Guesses run ahead.
+            torch.empty(0, device=self.device, dtype=target.dtype),
+        )
 
     @torch.inference_mode()
     def admit(self, completion: Completion, limit: int) -> None:
         """Run a prompt, which gives its first token."""
-        slot = self.free.pop()
-        self.running[slot] = _Running(completion, limit)
-        prompt = torch.tensor([completion.prompt_ids], device=self.device)
-        for start in range(self._reuse(slot, completion), prompt.shape[1], _PREFILL_TOKENS):
-            tokens = prompt[:, start : start + _PREFILL_TOKENS]
-            following = prompt[:, start + 1 : start + 1 + _PREFILL_TOKENS]
-            span = Span.at([(slot, start)], tokens.shape[1], self.device)
-            result = self.target(tokens, span, self.layer_caches, self.taps)
-            self._keep(completion, self._on_host(result), 0, span.length)
-            if following.shape == tokens.shape:  # More of the prompt follows, for the draft too.
-                self._propose([slot], result, following, span, [span.length - 1])
-        first = self._choose(result.final[:, -1:])
-        self._commit(slot, first[0].tolist())
-        self._propose([slot], result, torch.cat([following, first], 1), span, [span.length - 1])
-        if not completion.done:  # Otherwise the draft has not read the prompt.
-            self.last_in_slot[slot] = completion
-
-    def _reuse(self, slot: int, completion: Completion) -> int:
-        """Keep the start that a prompt shares with the slot's last one, and return its length."""
-        if (earlier := self.last_in_slot.pop(slot, None)) is None:
-            return 0
-        same = map(eq, earlier.prompt_ids, completion.prompt_ids)
-        # Less one, since a draft's row depends on the token after it.
-        count = max(sum(takewhile(bool, same)) - 1, 0)
-        if self.decoding.keep_states is not None:
-            completion.taps.append(torch.cat(earlier.taps)[:count].clone())
-            completion.final.append(torch.cat(earlier.final)[:count].clone())
-        return count
+        slot, prompt = self.free.pop(), completion.prompt_ids
+        draws = Draws(self.decoding.seed_of(completion.index))
+        self.running[slot] = _Running(completion, list(prompt), limit, draws)
+        for start in range(self._reuse(slot, prompt), len(prompt), PREFILL_TOKENS):
+            final = self._run([prompt[start : start + PREFILL_TOKENS]], [(slot, start)])
+        [chosen], [logprobs] = self._choose(final[:, -1:], [slot])
+        self._commit(slot, chosen, logprobs)
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
@@ -100,61 +78,85 @@ class Batch:
         A guess stands only if it is the very token that the target chose. So greedy output is
         unchanged, and sampled output has the target's distribution.
         """
-        running = dict(self.running)
-        rows = [[r.completion.token_ids[-1], *r.guesses] for r in running.values()]
-        places = [(slot, r.position) for slot, r in running.items()]
-        span = Span.at(places, len(rows[0]), self.device)
+        grown = [running.completion for running in self.running.values()]
+        sequences = {slot: running.tokens for slot, running in self.running.items()}
+        count = most = self.decoding.speculative_tokens
+        if most and self.decoding.adaptive:
+            count = self.pacer.choose(len(sequences), most)
+        if count and isinstance(self.proposer, Drafter):  # It is no part of a pass's cost.
+            self.proposer.catch_up(self.slots, sequences, most + 1)
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+        started = time.perf_counter()
+        guesses: list[list[int]] = [[] for _ in sequences]
+        if count and self.proposer:
+            guesses = self.proposer.propose(self.slots, sequences, count)
+
+        count = max(map(len, guesses))
+        rows = [
+            [tokens[-1], *own, *[0] * (count - len(own))]
+            for tokens, own in zip(sequences.values(), guesses, strict=True)
+        ]
+        final = self._run(rows, [(slot, len(tokens) - 1) for slot, tokens in sequences.items()])
+        chosen, logprobs = self._choose(final, list(sequences))
+
+        runs = self._verify(guesses, chosen)
+        for row, (slot, run) in enumerate(zip(sequences, runs, strict=True)):
+            grown[row].accepted.append(run)
+            self._commit(slot, chosen[row][: run + 1], logprobs[row])
+        if most:
+            self.pacer.observe(list(map(len, guesses)), runs, time.perf_counter() - started)
+        return grown
+
+    def _verify(self, guesses: list[list[int]], chosen: list[list[int]]) -> list[int]:
+        return list(map(agreement, guesses, chosen))
+
+    def _reuse(self, slot: int, prompt: list[int]) -> int:
+        """Take the start that `prompt` shares with its slot's last one, or with the newest."""
+        sources = [slot, next(reversed(self.prompts), slot)]
+        shared = [agreement(self.prompts.get(source, ()), prompt) for source in sources]
+        count = max(max(shared) - 1, 0)  # A draft's row depends on the token after it.
+        self.slots.share(sources[shared.index(max(shared))], slot, count)
+        self.prompts.pop(slot, None)
+        self.prompts[slot] = prompt
+        return count
+
+    def _run(self, rows: list[list[int]], places: list[tuple[int, int]]) -> Tensor:
+        span = self.slots.span(places, len(rows[0]))
         tokens = torch.tensor(rows, device=self.device)
-        result = self.target(tokens, span, self.layer_caches, self.taps)
-        chosen = self._choose(result.final)
+        result = self.target(tokens, span, self.slots.target, self.taps)
+        for name, states in self.slots.states.items():
+            states[span.index] = getattr(result, name)
+        return result.final
 
-        runs, kept = [], self._on_host(result)
-        for row, (slot, choices) in enumerate(zip(running, chosen.tolist(), strict=True)):
-            guesses, completion = running[slot].guesses, running[slot].completion
-            run = next((i for i, g in enumerate(guesses) if g != choices[i]), len(guesses))
-            runs.append(run)
-            completion.accepted.append(run)
-            self._keep(completion, kept, row, self._commit(slot, choices[: run + 1]))
-        self._propose(list(running), result, chosen, span, runs)
-        return [r.completion for r in running.values()]
+    def _choose(self, final: Tensor, slots: list[int]) -> tuple[list[list[int]], list[list[float]]]:
+        """The target's own token after each row, and its log-probability if that is wanted."""
+        decoding, logits = self.decoding, self.target.logits(final)
+        if decoding.temperature:
+            own = (self.running[slot] for slot in slots)
+            draws = [r.draws.at(len(r.completion.token_ids), final.shape[1]) for r in own]
+            chosen = sample(logits, draws, decoding)
+        else:
+            chosen = logits.max(-1).indices
+        if not decoding.logprobs:
+            return chosen.tolist(), [[]] * len(slots)
+        logprobs = logits.gather(-1, chosen[..., None])[..., 0] - logits.logsumexp(-1)
+        return chosen.tolist(), logprobs.tolist()
 
-    def _choose(self, final: Tensor) -> Tensor:
-        logits = self.target.logits(final)
-        if temperature := self.decoding.temperature:  # The Gumbel-max trick.
-            noise = torch.empty_like(logits).exponential_(generator=self.generator).log_()
-            logits = logits - temperature * noise
-        return logits.max(-1).indices
-
-    def _commit(self, slot: int, tokens: list[int]) -> int:
-        """Append tokens up to a stop token or the limit, and return how many were taken."""
-        completion, limit = self.running[slot].completion, self.running[slot].limit
-        for taken, token in enumerate(tokens, 1):
+    def _commit(self, slot: int, tokens: list[int], logprobs: list[float]) -> None:
+        """Append tokens up to a stop token or the limit."""
+        running = self.running[slot]
+        completion = running.completion
+        for taken, token in enumerate(tokens):
+            running.tokens.append(token)
             completion.token_ids.append(token)
-            if token in self.stop_tokens or len(completion.token_ids) == limit:
+            completion.logprobs += logprobs[taken : taken + 1]
+            if token in self.stop_tokens or len(completion.token_ids) == running.limit:
                 completion.done = True
                 del self.running[slot]
                 self.free.append(slot)
-                return taken
-        return len(tokens)
-
-    def _on_host(self, result: Pass) -> Pass | None:
-        """A pass's states, if they are to be kept."""
-        keeping = self.decoding.keep_states is not None
-        return Pass(result.final.cpu(), result.taps.cpu()) if keeping else None
-
-    def _keep(self, completion: Completion, states: Pass | None, row: int, count: int) -> None:
-        if states:  # Copies, since a view would keep the whole batch's states alive.
-            completion.taps.append(states.taps[row, :count].clone())
-            completion.final.append(states.final[row, :count].clone())
-
-    def _propose(
-        self, slots: list[int], result: Pass, next_tokens: Tensor, span: Span, last: list[int]
-    ) -> None:
-        if self.proposer is None or self.running.keys().isdisjoint(slots):
-            return
-        rows, count = torch.tensor(last, device=self.device), self.decoding.speculative_tokens
-        caches = self.draft_caches
-        guesses = self.proposer.propose(result.taps, next_tokens, span, caches, rows, count)
-        for slot, tokens in zip(slots, guesses.tolist(), strict=True):
-            if slot in self.running:
-                self.running[slot].guesses = tokens
+                break
+        if self.decoding.keep_states is not None:
+            for name, states in self.slots.states.items():
+                kept = states[slot, : len(running.tokens) - 1]
+                completion.states[name] = kept.to("cpu", copy=True) if completion.done else kept

@@ -1,100 +1,93 @@
-"""The embedded engine."""
+"""What every engine does."""
 
-from collections.abc import Collection, Iterator, Sequence
-from math import prod
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Self
 
-import torch
-from transformers import PreTrainedModel
+from torch import Tensor
 
-from paceline.draft import Draft
 from paceline.seqpack import InputError
-from paceline.specdecode.cache import cache_shapes
-from paceline.specdecode.completion import Completion, Decoding
-from paceline.specdecode.decoding import Batch
-from paceline.specdecode.kernels.threads import match_torch_threads
-from paceline.specdecode.proposer import proposer_for
-from paceline.specdecode.target import Target
+from paceline.specdecode.completion import Acceptance, Completion, Decoding
+
+Weights = Iterable[tuple[str, Tensor]]
 
 
-def compute_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 on a GPU. A CPU gets float32, since most of them emulate bfloat16."""
-    return torch.float32 if device.type == "cpu" else torch.bfloat16
+class Engine(ABC):
+    """Generates, counts accepted guesses, and takes new weights. It serves one thread."""
 
-
-class EmbeddedEngine:
-    """Generates in this process, from a float model or one that `load_quantized` returned.
-
-    `model` and `draft` are left unchanged. `stop_tokens` defaults to the model's generation
-    config. With `compiled=False` it starts at once, needs no C++ compiler, and runs more slowly.
-    """
-
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        draft: Draft | None = None,
-        *,
-        device: torch.device | str = "cpu",
-        stop_tokens: Collection[int] | None = None,
-        compiled: bool = True,
-    ) -> None:
-        device = torch.device(device)
-        if stop_tokens is None:
-            ends = model.generation_config.eos_token_id
-            stop_tokens = [ends] if isinstance(ends, int) else ends or []
-        self.stop_tokens = frozenset(stop_tokens)
-        self.context_length: int = model.config.get_text_config().max_position_embeddings
-        if draft is not None:
-            draft.config.check_fits(model.config)
-        self.target = Target(model, device, compute_dtype(device), compiled)
-        self.proposer = proposer_for(draft, self.target, compiled) if draft else None
-        if device.type == "cpu":
-            match_torch_threads()
-
-    def cache_bytes(self, length: int) -> int:
-        """The cache that one sequence of `length` tokens needs."""
-        shapes = cache_shapes(self.target.config, 1, length)
-        return sum(map(prod, shapes)) * self.target.dtype.itemsize
+    context_length: int
+    vocab_size: int | None = None  # A server tells neither of these.
+    stop_tokens: frozenset[int] = frozenset()
 
     def generate(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> list[Completion]:
         """Answer each prompt, in the order given."""
-        completions = {
-            completion.index: completion for completion in self.stream(prompts, decoding)
-        }
+        completions = {c.index: c for c in self.stream(prompts, decoding)}
         return [completions[index] for index in range(len(prompts))]
 
     def stream(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> Iterator[Completion]:
         """Yield a completion each time that it grows. A waiting prompt starts when one is done."""
-        self._check(prompts, decoding)
-        if not prompts:
-            return
-        batch = Batch(
-            self.target,
-            self.proposer if decoding.speculative_tokens else None,
-            decoding,
-            self.stop_tokens,
-            slots=min(decoding.batch_size, len(prompts)),
-            length=min(max(map(len, prompts)) + decoding.max_new_tokens, self.context_length),
-        )
-        for index, prompt in enumerate(prompts):
-            while not batch.free:
-                yield from batch.step()
-            completion = Completion(index, list(prompt))
-            batch.admit(completion, min(decoding.max_new_tokens, self.context_length - len(prompt)))
-            yield completion
-        while batch.running:
-            yield from batch.step()
+        check_prompts(prompts, self.context_length, self.vocab_size)
+        return self._stream(prompts, decoding) if prompts else iter(())
 
-    def _check(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> None:
-        for number, prompt in enumerate(prompts, 1):
-            if not 0 < len(prompt) < self.context_length:
-                raise InputError(
-                    f"Prompt {number} has {len(prompt)} tokens. "
-                    f"This model takes from 1 to {self.context_length - 1}."
-                )
-            if min(prompt) < 0 or max(prompt) >= self.target.config.vocab_size:
-                raise InputError(f"Prompt {number} has a token outside the model's vocabulary.")
-        if decoding.speculative_tokens:
-            if self.proposer is None:
-                raise InputError("speculative_tokens needs an engine with a draft.")
-            if decoding.keep_states not in (None, (), taps := self.proposer.config.taps):
-                raise InputError(f"With a draft, keep_states can name only its own layers, {taps}.")
+    @abstractmethod
+    def acceptance(self) -> Acceptance:
+        """Since the engine started."""
+
+    def refit(self, weights: Weights) -> None:
+        """Take all of the target's weights, named as its checkpoint names them.
+
+        After a failure, the engine has its old weights or else refuses to generate.
+        """
+        self._refit(weights, draft=False)
+
+    def refit_draft(self, weights: Weights, own: Collection[str] = ()) -> None:
+        """Take the draft's weights, as `paceline.draft.draft_weights` yields them.
+
+        An embedding, and a head over the whole vocabulary, are the target's and are left alone.
+        For a draft that started with others, name them in `own`: "embed_tokens" or "lm_head".
+        """
+        self._refit(_unshared(weights, own), draft=True)
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _limit(self, prompt: Sequence[int], decoding: Decoding) -> int:
+        return min(decoding.max_new_tokens, self.context_length - len(prompt))
+
+    @abstractmethod
+    def _stream(
+        self, prompts: Sequence[Sequence[int]], decoding: Decoding
+    ) -> Iterator[Completion]: ...
+
+    @abstractmethod
+    def _refit(self, weights: Weights, draft: bool) -> None: ...
+
+
+def check_prompts(prompts: Sequence[Sequence[int]], context: int, vocabulary: int | None) -> None:
+    for number, prompt in enumerate(prompts, 1):
+        if not 0 < len(prompt) < context:
+            raise InputError(
+                f"Prompt {number} has {len(prompt)} tokens. "
+                f"This model takes from 1 to {context - 1}."
+            )
+        if min(prompt) < 0 or (vocabulary and max(prompt) >= vocabulary):
+            raise InputError(f"Prompt {number} has a token outside the model's vocabulary.")
+
+
+def _unshared(weights: Weights, own: Collection[str]) -> Weights:
+    """Loading a shared part would write through it into the target."""
+    head, reduced = [], False
+    for name, tensor in weights:
+        part = name.partition(".")[0]
+        reduced |= name == "d2t"
+        if part in own or part not in ("embed_tokens", "lm_head"):
+            yield name, tensor
+        elif part == "lm_head":  # Only the end of the stream shows that there is no d2t.
+            head.append((name, tensor.detach().clone()))
+    yield from head if reduced else ()

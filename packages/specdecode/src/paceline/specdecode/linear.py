@@ -29,15 +29,25 @@ class _FusedPart(nn.Module):
         return (self.held.pop() if self.last else self.held[0])[..., self.start : self.stop]
 
 
+def light_copy(model: Module) -> Module:
+    """New modules around the same tensors."""
+    tensors = [*model.parameters(), *model.buffers()]
+    return copy.deepcopy(model, memo={id(tensor): tensor for tensor in tensors})
+
+
 def with_kernels(
-    model: Module, device: torch.device, dtype: torch.dtype, fused: Sequence[Sequence[str]] = FUSED
+    model: Module,
+    device: torch.device,
+    dtype: torch.dtype,
+    fused: Sequence[Sequence[str]] = FUSED,
+    shared: Tensor | None = None,
 ) -> Module:
-    """A copy of `model` on `device` that computes in `dtype`. The original is left as it is.
+    """A copy of `model` on `device` that computes in `dtype`. It holds no weight of the
+    original but `shared`, so a trainer may go on changing that.
 
     Each of the `fused` groups reads one input, is called in that order, and becomes one product.
     """
-    tensors = [*model.parameters(), *model.buffers()]
-    model = copy.deepcopy(model, memo={id(tensor): tensor for tensor in tensors})
+    model = light_copy(model)
     for parent in list(model.modules()):
         linear = {
             n: m for n, m in parent.named_children() if isinstance(m, nn.Linear | StoredLinear)
@@ -56,7 +66,8 @@ def with_kernels(
         for name, parameter in list(module.named_parameters(recurse=False)):
             # An embedding is only looked up in, so it keeps its stored width.
             wanted = parameter.dtype if isinstance(module, nn.Embedding) else dtype
-            setattr(module, name, nn.Parameter(parameter.to(device, wanted), requires_grad=False))
+            own = parameter.to(device, wanted, copy=parameter is not shared)
+            setattr(module, name, nn.Parameter(own, requires_grad=False))
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))
     return model.eval()

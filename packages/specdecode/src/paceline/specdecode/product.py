@@ -42,7 +42,7 @@ class KernelLinear(nn.Module):
         super().__init__()
 
         def join(parts: Sequence[Any]) -> Tensor:
-            return (torch.cat([*parts]) if len(parts) > 1 else parts[0]).detach().to(device)
+            return torch.cat([*parts]).detach().to(device)  # always a copy
 
         first: Any = layers[0]
         format: Any = getattr(first, "format", None)
@@ -70,7 +70,7 @@ class KernelLinear(nn.Module):
         self.bias = None if first.bias is None else nn.Buffer(join(biases).to(dtype))
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
+        rows = x.flatten(0, -2).contiguous()
         if self.activations:
             levels, factor = scaled_levels(rows, self.activations, self.input_unit)
             out = self._eight_bit(levels) if self.native else self._product(levels.to(x.dtype))

@@ -1,74 +1,136 @@
-"""Drafting: each method's way from a pass of the target to its next guesses."""
+"""Drafting: each trained method's way from the target's states to its next guesses."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from paceline.draft import DFlash, Draft, Eagle3
 from paceline.quant import FUSED
-from paceline.specdecode.cache import Span, example_inputs
-from paceline.specdecode.compilation import Compilable
+from paceline.specdecode.cache import PREFILL_TOKENS, Slots, Span, example_inputs
+from paceline.specdecode.compilation import Compilable, Compiler
 from paceline.specdecode.kernels import ops
-from paceline.specdecode.linear import with_kernels
+from paceline.specdecode.linear import light_copy, with_kernels
+from paceline.specdecode.sharing import (
+    maybe_share_target_embed,
+    share_target_lm_head,
+)
 from paceline.specdecode.target import Target
 
 
-class _Eagle3Step(nn.Module):
-    """One pass of the draft over its cache: each row's next state, and its likeliest token."""
+class Drafter(ABC):
+    """Reads the target's states only when it is asked to guess, so an idle draft costs nothing."""
 
+    fused: Sequence[Sequence[str]] = FUSED
+
+    def __init__(self, draft: Draft, target: Target, own_head: bool) -> None:
+        self.config, self.taps, self.device = draft.config, draft.config.taps, target.device
+        joined: Any = light_copy(draft)
+        joined.has_own_embed_tokens, joined.has_own_lm_head = self.config.own_embedding, own_head
+        maybe_share_target_embed(joined, joined, target.body)
+        head = target.stored_head
+        self.shares_head = share_target_lm_head(joined, head, None) is not None
+        if self.shares_head:  # Reading it is most of a guess's cost.
+            joined.has_own_lm_head = False
+            share_target_lm_head(joined, head, "int8")
+        self.draft: Any = with_kernels(
+            joined, target.device, target.dtype, self.fused, target.body.embed_tokens.weight
+        )
+        self.embedding = self.draft.embed_tokens.weight
+
+    def catch_up(self, slots: Slots, sequences: Mapping[int, list[int]], backlog: int) -> None:
+        """Read all but the last row of each sequence that is more than `backlog` rows behind."""
+        shortest = min(map(len, sequences.values())) - 1
+        for slot, tokens in sequences.items():
+            if len(tokens) - 1 - slots.read[slot] > min(backlog, shortest):
+                while count := min(len(tokens) - 2 - slots.read[slot], PREFILL_TOKENS):
+                    self.read(*self._rows(slots, {slot: (tokens, slots.read[slot] + count)}, count))
+
+    def propose(
+        self, slots: Slots, sequences: Mapping[int, list[int]], count: int
+    ) -> list[list[int]]:
+        """After `catch_up`. A sequence with fewer unread rows than another reads some again."""
+        ends = {slot: (tokens, len(tokens) - 1) for slot, tokens in sequences.items()}
+        length = max(end - slots.read[slot] for slot, (_, end) in ends.items())
+        guesses: list[list[int]] = self.guess(*self._rows(slots, ends, length), count).tolist()
+        return guesses
+
+    def _rows(
+        self, slots: Slots, ends: Mapping[int, tuple[list[int], int]], length: int
+    ) -> tuple[Tensor, Tensor, Span, list[Tensor]]:
+        """The `length` rows before each sequence's end, which then count as read."""
+        span = slots.span([(slot, end - length) for slot, (_, end) in ends.items()], length)
+        following = [tokens[end - length + 1 : end + 1] for tokens, end in ends.values()]
+        for slot, (_, end) in ends.items():
+            slots.read[slot] = end
+        taps = slots.states["taps"][span.index].flatten(0, 1)
+        return taps, torch.tensor(following, device=self.device), span, slots.draft
+
+    @abstractmethod
+    def read(self, taps: Tensor, following: Tensor, span: Span, caches: list[Tensor]) -> Any:
+        """Cache `taps[rows, taps, width]`. `following[sequences, length]` has each next token."""
+
+    @abstractmethod
+    def guess(
+        self, taps: Tensor, following: Tensor, span: Span, caches: list[Tensor], count: int
+    ) -> Tensor:
+        """`read`, and then guess `[sequences, count]` tokens."""
+
+    def _compile(self, step: Compilable, target: Target, compiler: Compiler, states: int) -> None:
+        """`step` takes that many tensors of states, then positions, places and the caches."""
+        positions, (cache, places) = example_inputs(self.config.layer, self.device, target.dtype)
+        rows = self.draft.embed(torch.zeros_like(positions), self.embedding), [0]
+        caches = [cache] * len(self.draft.layers)
+        compiler.compile(step, "draft", *[rows] * states, (positions, [0]), places, *caches)
+
+
+class _Eagle3Step(nn.Module):
     def __init__(self, draft: Eagle3) -> None:
         super().__init__()
         self.draft = draft
 
     def forward(
         self, embeddings: Tensor, hidden: Tensor, positions: Tensor, places: Tensor, *caches: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor]:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             window = self.draft.config.windows[layer]
             return ops.attention(q, k, v, caches[layer], places, q.shape[-1] ** -0.5, window)
 
-        states, hidden = self.draft(embeddings, hidden, positions, attend)
-        return hidden, self.draft.vocabulary[self.draft.lm_head(states).argmax(-1)]
+        return (torch.stack(self.draft(embeddings, hidden, positions, attend)),)
 
 
-class Eagle3Proposer:
-    """Guesses one token after another. It reads the target's embedding, and holds no copy."""
+class Eagle3Drafter(Drafter):
+    """Guesses one token after another."""
 
-    def __init__(self, draft: Eagle3, target: Target, compiled: bool) -> None:
-        self.config, self.embedding = draft.config, target.embedding
-        self.draft = with_kernels(draft, target.device, target.dtype)
-        self.step = Compilable(_Eagle3Step(self.draft))
-        if compiled:
-            _compile(self.step, self.draft, target, states=2)
+    def __init__(
+        self, draft: Eagle3, target: Target, compiler: Compiler | None, own_head: bool
+    ) -> None:
+        super().__init__(draft, target, own_head)
+        self.step, self.vocabulary = Compilable(_Eagle3Step(self.draft)), self.draft.vocabulary
+        if compiler:
+            self._compile(self.step, target, compiler, states=2)
 
-    def propose(
-        self,
-        taps: Tensor,
-        next_tokens: Tensor,
-        span: Span,
-        caches: Sequence[Tensor],
-        last: Tensor,
-        count: int,
+    def read(self, taps: Tensor, following: Tensor, span: Span, caches: list[Tensor]) -> Tensor:
+        """Returns what the head reads, and the next step's hidden state, for each last row."""
+        hidden = self.draft.combine(taps).contiguous()
+        embeddings = self.draft.embed(following.flatten(), self.embedding)
+        [both] = self.step(embeddings, hidden, span.positions, span.places, *caches)
+        return both[:, span.length - 1 :: span.length].contiguous()
+
+    def guess(
+        self, taps: Tensor, following: Tensor, span: Span, caches: list[Tensor], count: int
     ) -> Tensor:
-        """Read a target pass, then guess `[sequences, count]` tokens from each one's row `last`.
-
-        `next_tokens[s, t]` follows the token of `taps[s, t]`. Rows after `last` hold rejected
-        tokens: no earlier row sees them, and they get replaced.
-        """
-        hidden = self.draft.combine(taps.flatten(0, 1)).contiguous()
-        embeddings = self.draft.embed(next_tokens.flatten(), self.embedding)
-        hidden, tokens = self.step(embeddings, hidden, span.positions, span.places, *caches)
-        rows = torch.arange(len(last), device=last.device) * span.length + last
-        hidden, guesses = hidden[rows], [tokens[rows]]
-        slots, positions = span.places[:, 0], span.places[:, 1] + last
-        for _ in range(count - 1):
-            positions = positions + 1
-            embeddings = self.draft.embed(guesses[-1], self.embedding)
+        both, guesses = self.read(taps, following, span, caches), []
+        slots, positions = span.places[:, 0], span.index[1][:, -1]
+        while True:
+            guesses.append(self.vocabulary[self.draft.lm_head(both[0]).max(-1).indices])
+            if len(guesses) == count:
+                return torch.stack(guesses, 1)
+            embeddings, positions = self.draft.embed(guesses[-1], self.embedding), positions + 1
             places = torch.stack([slots, positions], 1)
-            hidden, tokens = self.step(embeddings, hidden, positions, places, *caches)
-            guesses.append(tokens)
-        return torch.stack(guesses, 1)
+            [both] = self.step(embeddings, both[1], positions, places, *caches)
 
 
 class _BlockPass(nn.Module):
@@ -86,50 +148,38 @@ class _BlockPass(nn.Module):
         return (self.draft(embeddings, positions, attend),)
 
 
-class BlockProposer:
+class BlockDrafter(Drafter):
     """DFlash's and DSpark's. As in vLLM, a block has only the slots that its guesses need."""
 
-    def __init__(self, draft: DFlash, target: Target, compiled: bool) -> None:
-        self.config, self.embedding = draft.config, target.embedding
-        fused = [[name for name in names if name != "q_proj"] for names in FUSED]  # for the context
-        self.draft = with_kernels(draft, target.device, target.dtype, fused)
-        self.step = Compilable(_BlockPass(self.draft))
-        if compiled:
-            _compile(self.step, self.draft, target, states=1)
+    fused = tuple([name for name in names if name != "q_proj"] for names in FUSED)  # for `read`
 
-    def propose(
-        self,
-        taps: Tensor,
-        next_tokens: Tensor,
-        span: Span,
-        caches: Sequence[Tensor],
-        last: Tensor,
-        count: int,
-    ) -> Tensor:
-        """See `Eagle3Proposer.propose`. The next pass's context replaces the block's own keys."""
-        context = self.draft.context(taps.flatten(0, 1), span.positions)
-        for (k, v), cache in zip(context, caches, strict=True):
+    def __init__(
+        self, draft: DFlash, target: Target, compiler: Compiler | None, own_head: bool
+    ) -> None:
+        super().__init__(draft, target, own_head)
+        self.step = Compilable(_BlockPass(self.draft))
+        if compiler:
+            self._compile(self.step, target, compiler, states=1)
+
+    def read(self, taps: Tensor, following: Tensor, span: Span, caches: list[Tensor]) -> None:
+        """This replaces the keys of the block before."""
+        for (k, v), cache in zip(self.draft.context(taps, span.positions), caches, strict=True):
             ops.store(k, v, cache, span.places)
-        anchors = next_tokens.gather(1, last[:, None])[:, 0]
-        tokens = self.draft.blocks(anchors, count)
-        places = torch.stack([span.places[:, 0], span.places[:, 1] + last + 1], 1)
+
+    def guess(
+        self, taps: Tensor, following: Tensor, span: Span, caches: list[Tensor], count: int
+    ) -> Tensor:
+        self.read(taps, following, span, caches)
+        tokens = self.draft.blocks(anchors := following[:, -1], count)
+        places = torch.stack([span.places[:, 0], span.places[:, 1] + span.length], 1)
         embeddings = self.draft.embed(tokens.flatten(), self.embedding)
         [states] = self.step(embeddings, Span(places, tokens.shape[1]).positions, places, *caches)
         return self.draft.guess(states.unflatten(0, tokens.shape)[:, -count:], anchors)
 
 
-Proposer = Eagle3Proposer | BlockProposer
-
-
-def proposer_for(draft: Draft, target: Target, compiled: bool) -> Proposer:
-    if isinstance(draft, DFlash):
-        return BlockProposer(draft, target, compiled)
-    assert isinstance(draft, Eagle3)
-    return Eagle3Proposer(draft, target, compiled)
-
-
-def _compile(step: Compilable, draft: Draft, target: Target, states: int) -> None:
-    """`step` takes that many tensors of states, then positions, places and each layer's cache."""
-    positions, (cache, places) = example_inputs(draft.config.layer, target.device, target.dtype)
-    rows = draft.embed(torch.zeros_like(positions), target.embedding), [0]
-    step.compile(*[rows] * states, (positions, [0]), places, *[cache] * len(draft.layers))
+def drafter_for(
+    draft: Any, target: Target, compiler: Compiler | None, own_head: bool = True
+) -> Drafter:
+    """Even with `own_head`, a head that equals the target's is shared."""
+    kind = BlockDrafter if isinstance(draft, DFlash) else Eagle3Drafter
+    return kind(draft, target, compiler, own_head)

@@ -59,7 +59,9 @@ def read_prompts(
 
 def _prompt(sample: Sample) -> Prompt:
     if isinstance(sample, Document):
-        return replace(Prompt.from_text(sample.text), origin=sample.origin)
+        return replace(
+            Prompt.from_text(sample.text), origin=sample.origin, category=sample.category
+        )
     if not isinstance(sample, Conversation):
         raise InputError(f"{sample.origin} has token ids, but a prompt must be text.")
     messages, answer = list(sample.messages), ""
@@ -67,4 +69,4 @@ def _prompt(sample: Sample) -> Prompt:
         answer = messages.pop()["content"]
     if not any(m["role"] == "user" and m["content"].strip() for m in messages):
         raise InputError(f"{sample.origin} has no text from the user. Fill it in, or remove it.")
-    return Prompt(messages, sample.tools, sample.origin, sample.template_arguments, answer)
+    return Prompt(**vars(sample) | {"messages": messages, "answer": answer})

@@ -33,6 +33,7 @@ FIELDS = {
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
     "chat_template_kwargs": ("chat_template_kwargs",),
+    "category": ("category",),
     "labels": ("labels",),
     **{name: (name,) for name in (*MASKS, "attention_mask")},
 }
@@ -52,12 +53,14 @@ class Conversation:
     tools: list[Any] | None = None
     origin: str = "The conversation"  # where it came from, for error messages
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    category: str = field(default="", kw_only=True)  # which `paceline bench` groups by
 
 
 @dataclass(frozen=True)
 class Document:
     text: str
     origin: str
+    category: str = ""
 
 
 Sample = Conversation | Document | Tokens
@@ -81,7 +84,7 @@ def read_samples(
             shape, fields = _fields(named, columns, notes)
             if shape:
                 yield _sample(shape, fields, origin, notes)
-            elif _plain(columns.get("text", "text")) in named and not fields:
+            elif _plain(columns.get("text", "text")) in named and fields.keys() <= {"category"}:
                 notes["Rows of empty text, left out"] += 1
             else:
                 raise InputError(
@@ -115,18 +118,19 @@ def _fields(
     shapes = [shape for shape in _SHAPES if shape in columns] or _SHAPES
     shape = next((shape for shape in shapes if shape in sources), None)
     if shape:
-        used = {sources.get(name) for name in (shape, *_SHAPES[shape])}
+        used = {sources.get(name) for name in (shape, "category", *_SHAPES[shape])}
         for column in sorted({*sources.values(), *(alias for _, alias in known)} - used):
             notes[f"Rows read from `{sources[shape]}` whose `{column}` is not used"] += 1
     return shape, {name: row[column] for name, column in sources.items()}
 
 
 def _sample(shape: str, row: dict[str, Any], origin: str, notes: Counter[str]) -> Sample:
+    category = str(row.get("category", "")).strip()
     match shape:
         case "input_ids":
             return tokens_of(row, origin)
         case "text":
-            return Document(text_of(row["text"], origin), origin)
+            return Document(text_of(row["text"], origin), origin, category)
         case "messages":
             messages = messages_of(row["messages"], origin)
             if "completion" in row and messages and messages[-1]["role"] == "assistant":
@@ -147,7 +151,9 @@ def _sample(shape: str, row: dict[str, Any], origin: str, notes: Counter[str]) -
     arguments = structured(row.get("chat_template_kwargs", {}), "chat_template_kwargs", origin)
     if not isinstance(arguments, dict):
         raise InputError(f"{origin}: chat_template_kwargs must be an object.")
-    return Conversation(messages, tools_of(row.get("tools"), origin), origin, arguments)
+    return Conversation(
+        messages, tools_of(row.get("tools"), origin), origin, arguments, category=category
+    )
 
 
 def _turn(role: str, value: Any, origin: str) -> list[Message]:

@@ -4,18 +4,20 @@ Both products run on `multiply`. For that, each block of 16 keys is stored trans
 panel, in the bytes that the cache's shape gives to those 16 positions.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import int64, njit, prange
+from numba import carray, int64, njit, prange
 from torch import Tensor
 
+from paceline.specdecode.kernels.native import call, kernel, pointer
 from paceline.specdecode.kernels.tile import COLUMNS, LANES, multiply
 
 _TOKENS = 8  # queries in one unit of work
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz", "nnan"})
+@njit(fastmath={"reassoc", "contract", "nsz", "nnan"})
 def _softmax(scores: Any, scale: float, bits: Any) -> None:
     """Softmax in place. `bits` is int32 scratch space of the same length."""
     top = scores[0]
@@ -41,7 +43,7 @@ def _softmax(scores: Any, scale: float, bits: Any) -> None:
         scores[i] *= inverse
 
 
-@njit(cache=True, nogil=True)
+@njit
 def _attend(q: Any, keys: Any, values: Any, start: int, scale: float, reach: Any) -> Any:
     """Attend from `q[token, head, dim]`, whose first token is at `start`, to one key-value head.
 
@@ -69,14 +71,12 @@ def _attend(q: Any, keys: Any, values: Any, start: int, scale: float, reach: Any
     return out
 
 
-@njit(cache=True, nogil=True)
+@njit
 def _store(k: Any, v: Any, cache: Any, places: Any) -> None:
     length = len(k) // len(places)
     _, kv_heads, dim = k.shape
     for token in range(len(k)):
         slot, position = places[token // length, 0], places[token // length, 1] + token % length
-        if position >= cache.shape[3] or slot >= cache.shape[1]:
-            raise IndexError("a token lies outside the cache")
         for head in range(kv_heads):
             keys = cache[0, slot, head].reshape(-1, dim, LANES)
             for d in range(dim):
@@ -84,7 +84,7 @@ def _store(k: Any, v: Any, cache: Any, places: Any) -> None:
                 cache[1, slot, head, position, d] = v[token, head, d]
 
 
-@njit(cache=True, nogil=True)
+@njit
 def _work(item: int, q: Any, cache: Any, places: Any, out: Any, scale: float, sight: Any) -> None:
     """Do one unit of work: up to 8 tokens of one sequence, for one key-value head."""
     length, kv_heads, dim = len(q) // len(places), cache.shape[2], q.shape[2]
@@ -107,21 +107,59 @@ def _work(item: int, q: Any, cache: Any, places: Any, out: Any, scale: float, si
                 out[first + t, head * group + g, d] = result[t, g, d]
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@njit(parallel=True)
 def _attention(q: Any, cache: Any, places: Any, out: Any, scale: float, sight: Any) -> None:
     for item in prange(len(places) * cache.shape[2] * -(-(len(q) // len(places)) // _TOKENS)):
         _work(int64(item), q, cache, places, out, scale, sight)
 
 
+def _stores(
+    k: int, v: int, tokens: int,
+    sequences: int, places: int, cache: int, slots: int, heads: int, length: int, dim: int,
+) -> None:  # fmt: skip
+    _store(
+        carray(pointer(k), (tokens, heads, dim), np.float32),
+        carray(pointer(v), (tokens, heads, dim), np.float32),
+        carray(pointer(cache), (2, slots, heads, length, dim), np.float32),
+        carray(pointer(places), (sequences, 2), np.int64),
+    )
+
+
+def _attends(
+    q: int, out: int, tokens: int, q_heads: int, scale: int, window: int, causal: int,
+    sequences: int, places: int, cache: int, slots: int, heads: int, length: int, dim: int,
+) -> None:  # fmt: skip
+    _attention(
+        carray(pointer(q), (tokens, q_heads, dim), np.float32),
+        carray(pointer(cache), (2, slots, heads, length, dim), np.float32),
+        carray(pointer(places), (sequences, 2), np.int64),
+        carray(pointer(out), (tokens, q_heads, dim), np.float32),
+        np.int64(scale).view(np.float64),
+        (window, causal),
+    )
+
+
+_kernel = cache(kernel)
+
+
+def _where(cache: Tensor, places: Tensor) -> tuple[Tensor | int, ...]:
+    return len(places), places.contiguous(), cache, *cache.shape[1:]
+
+
 def store(k: Tensor, v: Tensor, cache: Tensor, places: Tensor) -> None:
-    """See `ops.store`. The head size and the cache's length must be multiples of 32."""
-    _store(k.contiguous().numpy(), v.contiguous().numpy(), cache.numpy(), places.numpy())
+    """See `ops.store`. The head size and the cache's length must be multiples of 32.
+
+    Nothing is bounds-checked.
+    """
+    call(_kernel(_stores).address, k.contiguous(), v.contiguous(), len(k), *_where(cache, places))
 
 
 def attend(
     q: Tensor, cache: Tensor, places: Tensor, scale: float, window: int, causal: bool
 ) -> Tensor:
     """See `ops.attention`."""
-    out, sight = q.new_empty(q.shape), (window, int(causal))
-    _attention(q.contiguous().numpy(), cache.numpy(), places.numpy(), out.numpy(), scale, sight)
+    out, sight = q.new_empty(q.shape), (int(np.float64(scale).view(np.int64)), window, int(causal))
+    call(
+        _kernel(_attends).address, q.contiguous(), out, *q.shape[:2], *sight, *_where(cache, places)
+    )
     return out

@@ -1,14 +1,18 @@
 """Float32 activations times int4, int8, bfloat16 or float32 weights, on a CPU."""
 
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from numba import int64, njit, prange
+from numba import carray, int64, njit, prange
 from torch import Tensor
 
+from paceline.specdecode.kernels.native import call, kernel, pointer
 from paceline.specdecode.kernels.tile import COLUMNS, LANES, NIBBLE_PLACES, ROWS, multiply
 
+_STORED = {torch.int8: np.int8, torch.int16: np.int16, torch.float32: np.float32}
 _L2_FLOATS = 64 * 1024  # activations that stay in a core's cache while the weights stream past
 
 
@@ -30,7 +34,7 @@ def to_int4_panels(levels: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return (low & 15) | high << 4, factors.flatten(2).contiguous()
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@njit(parallel=True)
 def _matmul(x: Any, panels: Any, out: Any, scales: Any, shift: int) -> None:
     rows, depth = x.shape
     width, panel_size = out.shape[1], depth * LANES
@@ -49,21 +53,38 @@ def _matmul(x: Any, panels: Any, out: Any, scales: Any, shift: int) -> None:
                 multiply(rows_in, weights, rows_out, last - first, depth, factors)
 
 
-def _run(x: Tensor, panels: Tensor, width: int, scales: Any, shift: int) -> Tensor:
+@cache
+def _kernel(stored: Any, packed: bool) -> Any:
+    def product(
+        x: int, panels: int, out: int, rows: int, depth: int, width: int, scales: int, shift: int
+    ) -> None:
+        inputs = carray(pointer(x), (rows, depth), np.float32)
+        outputs = carray(pointer(out), (rows, width), np.float32)
+        weights = carray(pointer(panels), depth * width >> packed, stored)
+        if packed:
+            factors = carray(pointer(scales), width * (depth >> shift), np.float32)
+            _matmul(inputs, weights, outputs, factors, shift)
+        else:
+            _matmul(inputs, weights, outputs, None, shift)
+
+    return kernel(product)
+
+
+def _run(x: Tensor, panels: Tensor, width: int, scales: Tensor | int, shift: int) -> Tensor:
     rows, depth = x.shape
     if depth != panels.shape[1] or x.dtype != torch.float32:
         raise ValueError(f"expected float32 rows of {panels.shape[1]}, got {x.dtype} of {depth}")
-    out = x.new_empty(rows, width)
-    _matmul(x.contiguous().numpy(), panels.numpy(), out.numpy(), scales, shift)
+    out, code = x.new_empty(rows, width), _kernel(_STORED[panels.dtype], bool(shift))
+    call(code.address, x.contiguous(), panels, out, rows, depth, width, scales, shift)
     return out
 
 
 def matmul(x: Tensor, panels: Tensor) -> Tensor:
     """Return `[rows, in]` times the weights in `panels`, their padding included."""
-    return _run(x, panels, panels.shape[0] * LANES, None, 0)
+    return _run(x, panels, panels.shape[0] * LANES, 0, 0)
 
 
 def int4_matmul(x: Tensor, panels: Tensor, scales: Tensor) -> Tensor:
     """The same for what `to_int4_panels` gave. A group's size is a power of two."""
     shift = (panels.shape[1] // scales.shape[1]).bit_length() - 1
-    return _run(x, panels, panels.shape[0] * COLUMNS, scales.numpy(), shift)
+    return _run(x, panels, panels.shape[0] * COLUMNS, scales, shift)

@@ -1,5 +1,6 @@
 """The kernels as torch operators, which a compiled layer calls and does not look into."""
 
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -57,6 +58,11 @@ torch.library.register_fake("paceline::attention", lambda q, *_: q.new_empty(q.s
 panel_matmul = torch.ops.paceline.panel_matmul.default
 int4_panel_matmul = torch.ops.paceline.int4_panel_matmul.default
 integer_matmul = torch.ops.paceline.integer_matmul.default
+NATIVE: dict[object, Callable[..., Tensor]] = {  # These can go through `native.call` alone.
+    panel_matmul: cpu_matmul.matmul,
+    int4_panel_matmul: cpu_matmul.int4_matmul,
+    torch.ops.paceline.attention.default: _attention,
+}
 
 
 def store(k: Tensor, v: Tensor, cache: Tensor, places: Tensor) -> None:
@@ -83,4 +89,5 @@ def attention(
     Unless `causal`, a query also sees the later tokens of its sequence in this call.
     """
     op = torch.ops.paceline.attention.default
+    q, k, v = (x.contiguous() for x in (q, k, v))  # Here, a compiled layer does the copying.
     return op(q, k, v, cache, places, scale, window or 2**31, causal)
