@@ -42,7 +42,7 @@ class Pacer:
         waits = other > best and self.since_longer < _PATIENCE
         if not 0 <= other <= most or (waits and (other + 1) / costs[other] < 1.1 * speed):
             self.direction *= -1
-        elif self.credit >= max((costs[other] - tokens[other] / speed) / costs[best], 0.04):
+        elif self.credit >= min(max((costs[other] - tokens[other] / speed) / costs[best], 0.04), 1):
             self.credit, self.direction = 0.0, -self.direction
             self.since_longer *= other < best
             return other

@@ -37,12 +37,14 @@ class VllmServer(VllmBase):
         self.url, self.transport, self._joined = url, transport, False
         socket = url.removeprefix("unix:") if url.startswith("unix:") else None
         base = "http://localhost" if socket else url.rstrip("/").removesuffix("/v1")
-        key, unlimited = os.environ.get("VLLM_API_KEY"), httpx.Limits(max_connections=None)
+        key = os.environ.get("VLLM_API_KEY")
+        # vLLM drops a connection after an error or a pause, which would race with its reuse.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         with self._explaining():
             self._http = httpx.Client(
                 base_url=base if "://" in base else f"http://{base}",
                 headers={"Authorization": f"Bearer {key}"} if key else None,
-                transport=httpx.HTTPTransport(uds=socket, limits=unlimited),
+                transport=httpx.HTTPTransport(uds=socket, limits=limits),
                 timeout=_TIMEOUT,
             )
             model = self._checked(self._http.get("/v1/models")).json()["data"][0]
