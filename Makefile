@@ -23,7 +23,8 @@ test: install-test lint
 test-fast: install
 	$(RUN) pytest -m "not gpu and not slow"
 
-test-gpu: install peers
+test-gpu: peers $(UV)
+	$(UV) sync --inexact --extra vllm
 	$(RUN) pytest -m gpu
 	$(RUN) python benchmarks/shapes.py --model qwen3-8b
 	$(RUN) python benchmarks/sft_step.py qwen3-8b --lora --steps 20 --only paceline trainer-padded

@@ -49,9 +49,17 @@ def floor_share(engine: EmbeddedEngine, plain: Timing) -> float:
 
 
 def first_token_seconds(folder: Path) -> float:
-    command = [sys.executable, "-m", "paceline.cli", "generate", folder, "Why is the sky blue?"]
+    command = [
+        sys.executable,
+        "-m",
+        "paceline.cli",
+        "generate",
+        str(folder),
+        "Why is the sky blue?",
+    ]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout
         process.stdout.read(1)
         seconds = time.perf_counter() - started
         process.communicate()
@@ -84,11 +92,10 @@ def main(given: argparse.Namespace, scratch: Path) -> None:
         figures = {name: timing.tokens_per_second() for name, (_, timing) in sides.items()}
         plain, last = sides["plain"][1], sides["draft" if guesses else "plain"][1]
         if peers and decoding.batch_size == 1:
-            lengths = map(len, prompts), (len(c.token_ids) for c in plain.completions)
+            prompt = round(mean(map(len, prompts)))
+            answer = round(mean(len(c.token_ids) for c in plain.completions))
             runs = min(len(prompts), 3)
-            figures["llama.cpp"] = llama_cpp.tokens_per_second(
-                file, *(round(mean(x)) for x in lengths), runs
-            )
+            figures["llama.cpp"] = llama_cpp.tokens_per_second(file, prompt, answer, runs)
             figures["share of the floor"] = floor_share(engine, plain)
         figures |= {"acceptance": last.acceptance.length, "first token": median(last.waits)}
         figures["ms a token"] = 1000 * median(last.gaps)

@@ -25,7 +25,7 @@ def write_gguf(model: Any, file: Path) -> None:
     for name, weight in model.named_parameters():
         kind = gguf.GGMLQuantizationType["Q8_0" if weight.ndim == 2 else "F32"]
         stored = gguf.quantize(weight.detach().float().numpy(), kind)
-        writer.add_tensor(names.get_name(name, [".weight"]), stored, raw_dtype=kind)
+        writer.add_tensor(str(names.get_name(name, [".weight"])), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -34,7 +34,7 @@ def write_gguf(model: Any, file: Path) -> None:
 
 def tokens_per_second(file: Path, prompt: int, answer: int, runs: int) -> float:
     """New tokens over the whole time, with the faster attention. It is spared any sampling."""
-    command = ["llama-bench", "-m", file, "-p", "0", "-n", "0", "-pg", f"{prompt},{answer}"]
+    command = ["llama-bench", "-m", str(file), "-p", "0", "-n", "0", "-pg", f"{prompt},{answer}"]
     command += ["-fa", "0,1", "-t", str(torch.get_num_threads()), "-r", str(runs), "-o", "json"]
     results = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return answer / min(result["avg_ns"] for result in results) * 1e9

@@ -172,11 +172,11 @@ def test_experts_and_a_multimodal_gemma_get_a_draft(tmp_path, family, method):
 
 def test_a_draft_may_join_a_quantized_target_but_not_replace_a_draft(tmp_path):
     pipelines.quantize(tiny.save("original"), "both", max_kl=1)
-    arguments = "both/target", "both", False, None, {}, None, None, True
-    assert Job.open(*arguments).overwrite
+    arguments = "both/target", "both", False, None, {}, None, None
+    assert Job.open(*arguments, joins=True).overwrite
     Path("both/draft").mkdir()
     with pytest.raises(InputError, match="--overwrite"):
-        Job.open(*arguments)
+        Job.open(*arguments, joins=True)
 
 
 @pytest.mark.slow

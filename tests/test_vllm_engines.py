@@ -9,7 +9,16 @@ import pytest
 import torch
 
 import tiny
-from paceline.specdecode import Acceptance, Decoding, Deployment, Extraction, launched
+from paceline.specdecode import (
+    Acceptance,
+    Decoding,
+    Deployment,
+    Extraction,
+    IpcTransport,
+    NcclTransport,
+    launched,
+    nccl,
+)
 from serving import CPU, FileTransport, cpu_environment, half_taught, needs_vllm
 from speculating import tokens_of
 
@@ -18,7 +27,9 @@ DECODING = Decoding(12, 0, 3, batch_size=2, logprobs=True, adaptive=False)
 
 
 @pytest.fixture(autouse=True)
-def _on_the_cpu(tmp_path, monkeypatch):
+def _on_the_cpu(request, tmp_path, monkeypatch):
+    if request.node.get_closest_marker("gpu"):
+        return
     for name, value in cpu_environment(tmp_path / "plugin").items():
         monkeypatch.setenv(name, value)
 
@@ -94,3 +105,31 @@ def test_optimize_tunes_on_vllm_at_the_users_concurrency(tmp_path, command):
     assert tried[2, 0]["acceptance_length"] == 1 < tried[2, 5]["acceptance_length"]
     manifest = json.loads((tmp_path / "out" / "paceline.json").read_text())
     assert (manifest["method"], len(manifest["lengths_by_batch"])) == ("ngram", 2)
+
+
+def test_nccl_is_found_and_its_errors_are_raised():
+    with pytest.raises(RuntimeError, match="invalid argument"):
+        nccl.call("GetVersion", None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backend", "transport"), [("ipc", IpcTransport), ("nccl", NcclTransport)])
+def test_on_cuda_a_server_takes_new_weights(tmp_path, monkeypatch, backend, transport):
+    if backend == "nccl":
+        if torch.cuda.device_count() < 2:
+            pytest.skip("NCCL needs a GPU for each side")
+        torch.zeros(1, device="cuda")  # This side keeps the first.
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+        monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    result, prompts = half_taught(tmp_path)
+    options = {"gpu_memory_utilization": 0.2, "enforce_eager": True}
+    old = list(result.source.load().named_parameters())
+    with launched(
+        replace(result.guessing(3).deployment, options=options), (backend, transport())
+    ) as server:
+        answers = []
+        for weights in (old, tiny.model("mistral", initializer_range=0.1).named_parameters(), old):
+            server.refit(weights)
+            answers.append(tokens_of(server.generate(prompts, Decoding(12))))
+        assert answers[0] == answers[2] != answers[1]
+        assert sum(server.acceptance().accepted_by_position) > 0

@@ -1,10 +1,13 @@
 """What surrounds every command."""
 
+import gc
 import logging
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import cache
+from importlib import import_module
 from typing import TextIO
 
 import typer
@@ -17,6 +20,15 @@ class _Notices(logging.Handler):
         print(printable(record.getMessage()), file=sys.stderr)
 
 
+@cache
+def _import_pipelines() -> None:
+    """Collecting garbage among the libraries' many lasting objects would add a second."""
+    gc.disable()
+    import_module("paceline.pipelines")
+    gc.freeze()
+    gc.enable()
+
+
 @contextmanager
 def running() -> Iterator[TextIO]:
     """Yield stdout for results, keep libraries off it, and end a user's mistake in one message."""
@@ -25,6 +37,7 @@ def running() -> Iterator[TextIO]:
         warnings.simplefilter("ignore", FutureWarning)  # Libraries' notices to each other.
         # ModelOpt imports vLLM where it is installed, which lists the GPU kernels that it misses.
         logging.getLogger("vllm").setLevel(logging.ERROR)
+        _import_pipelines()
         from transformers.utils.logging import disable_progress_bar
 
         from paceline.seqpack import InputError

@@ -65,7 +65,9 @@ class Job:
             source = Source.open(model).for_engine()
             lookup |= not (takes_draft(source.config) or joins or wanted.method or wanted.start)
             design = None if lookup else Design.of(wanted, source.config)
-        arguments = template_arguments or _inherited(Path(source.name), design and design.start)
+        arguments = template_arguments or _inherited(
+            Path(source.name), design.start if design else None
+        )
         source = replace(source, template_arguments=dict(arguments))
         return cls(source, design, out, overwrite, clock, runner, serving)
 

@@ -30,7 +30,7 @@ class Compilable:
         return tuple((weight.shape, weight.dtype) for weight in self.weights)
 
     def recording(self, inputs: Sequence[Tensor]) -> Recording | None:
-        return self.compiled and self.compiled.recording(self.weights, inputs)
+        return self.compiled.recording(self.weights, inputs) if self.compiled else None
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if self.compiled is None:

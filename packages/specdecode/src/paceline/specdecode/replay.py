@@ -42,7 +42,7 @@ def with_native_calls(source: str) -> Callable[[list[Tensor]], Sequence[Tensor]]
     for name, binding in list(names.items()):
         if name.startswith("cpp_fused"):
             kernel = ctypes.CDLL(binding.__self__.__file__).kernel
-            names[name] = partial(native.call, ctypes.cast(kernel, ctypes.c_void_p).value)
+            names[name] = partial(native.call, ctypes.cast(kernel, ctypes.c_void_p).value or 0)
     function: Callable[[list[Tensor]], Sequence[Tensor]] = names["call"]
     return function
 

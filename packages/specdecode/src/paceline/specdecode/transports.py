@@ -11,10 +11,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.cuda import nccl
 from torch.multiprocessing.reductions import reduce_tensor
 
 from paceline.specdecode.engine import Weights
+from paceline.specdecode.nccl import Group
 
 Request = Callable[..., Any]  # `VllmServer.request`
 _BUCKET_BYTES = 2**28  # Each request has a cost, and so has each tensor that is held.
@@ -70,15 +70,11 @@ class NcclTransport:
 
     def join(self, request: Request) -> None:
         ranks = 1 + request("get_world_size", None, "GET")["world_size"]
-        identity = nccl.unique_id()
-        info = {"nccl_unique_id_b64": base64.b64encode(identity).decode(), "packed": False}
+        self.group = Group()
+        identity = base64.b64encode(bytes(self.group.identity)).decode()
+        info = {"nccl_unique_id_b64": identity, "packed": False}
         info |= {"rank_offset": 1, "world_size": ranks}
-
-        def join() -> None:
-            self.group = [nccl.init_rank(ranks, identity, 0)]
-            nccl.all_reduce([torch.zeros(1, device="cuda")], comms=self.group)  # as vLLM does
-
-        with _meanwhile(join):
+        with _meanwhile(partial(self.group.join, ranks)):
             request("init_weight_transfer_engine", {"init_info": info})
 
     def send(self, request: Request, weights: Weights) -> None:
@@ -88,7 +84,7 @@ class NcclTransport:
 
     def _broadcast(self, bucket: dict[str, Tensor]) -> None:
         for tensor in bucket.values():
-            nccl.broadcast([tensor.reshape(-1).view(torch.uint8)], 0, comms=self.group)
+            self.group.broadcast(tensor)
 
 
 @contextmanager
@@ -102,7 +98,8 @@ def _meanwhile(work: Callable[[], None]) -> Iterator[None]:
             torch.cuda.set_device(stream.device)
             with stream:
                 work()
-            done.set_result(stream.synchronize())
+            stream.synchronize()
+            done.set_result(None)
         except Exception as error:
             done.set_exception(error)
 

@@ -27,7 +27,7 @@ class VllmEngine(VllmBase):
         from vllm import LLM
 
         own = {"disable_log_stats": False, "weight_transfer_config": {"backend": "inproc"}}
-        arguments = own | served.arguments
+        arguments: dict[str, Any] = own | served.arguments
         arguments.pop("default_chat_template_kwargs", None)  # Only a server renders chats.
         self.llm: Any = LLM(served.target, **arguments)
         self.llm.init_weight_transfer_engine({"init_info": {}})
@@ -53,7 +53,10 @@ class VllmEngine(VllmBase):
         try:
             while True:
                 for waiting in islice(completions, decoding.batch_size - len(running)):
-                    sampling, extra = self._sampling(waiting, decoding), self.extraction and REQUEST
+                    sampling, extra = (
+                        self._sampling(waiting, decoding),
+                        REQUEST if self.extraction else None,
+                    )
                     prompt = {"prompt_token_ids": waiting.prompt_ids, "cache_salt": salt}
                     running[name := f"{salt}-{waiting.index}"] = waiting
                     core.add_request(

@@ -69,4 +69,4 @@ def _prompt(sample: Sample) -> Prompt:
         answer = messages.pop()["content"]
     if not any(m["role"] == "user" and m["content"].strip() for m in messages):
         raise InputError(f"{sample.origin} has no text from the user. Fill it in, or remove it.")
-    return Prompt(**vars(sample) | {"messages": messages, "answer": answer})
+    return replace(Prompt(**vars(sample)), messages=messages, answer=answer)
