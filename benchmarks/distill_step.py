@@ -12,6 +12,7 @@ import copy
 import gc
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -20,7 +21,7 @@ import torch
 
 from paceline import quant
 from paceline.quant.placing import modelopt
-from paceline.seqpack import Example, collate
+from paceline.seqpack import Example, collate, final_states
 from paceline.specdecode import compute_dtype
 from paceline.train import mixed_precision
 from paceline.train.step import backward_step
@@ -31,7 +32,7 @@ PROMPT, GROUP = 48, 64
 Step = Callable[[list[Example]], None]
 
 
-def ours(model: Any, row: int, scales: bool = True) -> Step:
+def ours(model: Any, row: int, scales: bool = True, stored: bool = False) -> Step:
     quant.quantize(model, quant.Scheme("int4", group_size=GROUP))
     quant.fit(model, collate(chats(model.config.vocab_size, 64), DEVICE))
     quant.train_scales(model)
@@ -39,8 +40,17 @@ def ours(model: Any, row: int, scales: bool = True) -> Step:
         parameter.requires_grad_(parameter.requires_grad and (scales or "_gain" not in name))
     objective, optimizer = quant.Distillation(model), quant.optimizer_for(model)
 
+    teacher: list[torch.Tensor] = []  # If `stored`, only the first step runs the original.
+
     def step(examples: list[Example]) -> None:
         rows = [collate(examples[i : i + row], DEVICE) for i in range(0, len(examples), row)]
+        if stored and not teacher:
+            with torch.no_grad(), objective.reference.swapped_in():
+                teacher.extend(final_states(model, batch) for batch in rows)
+        if stored:
+            rows = [
+                replace(b, features={quant.TEACHER: x}) for b, x in zip(rows, teacher, strict=True)
+            ]
         backward_step(model, objective, rows, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -132,6 +142,8 @@ if __name__ == "__main__":
     sides: dict[str, Callable[[Any], Step]] = {
         "paceline": partial(ours, row=whole),
         "paceline, norms only": partial(ours, row=whole, scales=False),
+        "paceline, stored teacher": partial(ours, row=whole, stored=True),
+        "paceline, norms only, stored teacher": partial(ours, row=whole, scales=False, stored=True),
         "modelopt, one microbatch": partial(theirs, row=whole),
         "modelopt, one chat a microbatch": partial(theirs, row=1),
     }

@@ -1,6 +1,6 @@
 """GPTQ or AWQ by llm-compressor, in its own environment. `quant_quality.py` runs this.
 
-python llmcompressor_run.py MODEL gptq|awq int4|nvfp4 GROUP TOKENS.json OUT
+python llmcompressor_run.py MODEL gptq|awq|awq-minmax int4|nvfp4 GROUP TOKENS.json OUT
 """
 
 import json
@@ -24,6 +24,8 @@ _SCHEMES = {"int4": ("W4A16", "imatrix_mse"), "nvfp4": ("NVFP4", "nvfp4_expanded
 def main(name: str, method: str, format: str, group: str, tokens: str, out: str) -> None:
     preset, observer = _SCHEMES[format]
     scheme: Any = preset_name_to_scheme(preset, ["Linear"])
+    if method == "awq-minmax":  # Its default, which spares AWQ a search within its own search.
+        observer = scheme.weights.observer
     scheme.weights = scheme.weights.model_copy(
         update={"group_size": int(group), "observer": observer}
     )

@@ -47,7 +47,7 @@ def checkpoint(method: str, source: Source, options: argparse.Namespace) -> Path
         source.save_quantized(model, folder)
     else:
         tokens = options.work / f"{method}.json"
-        count = getattr(options, f"{method}_tokens")
+        count = options.gptq_tokens if method == "gptq" else options.awq_tokens
         rows = [x.input_ids.tolist() for x in first_tokens(examples, count)]
         tokens.write_text(json.dumps(rows))
         widths = source.config.hidden_size, source.config.intermediate_size
