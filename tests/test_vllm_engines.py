@@ -9,6 +9,10 @@ import pytest
 import torch
 
 import tiny
+from paceline.pipelines.drafting import write_draft
+from paceline.pipelines.job import Job
+from paceline.pipelines.output import Optimized
+from paceline.pipelines.progress import silent
 from paceline.specdecode import (
     Acceptance,
     Decoding,
@@ -92,6 +96,16 @@ def test_a_servers_hidden_states_are_the_embedded_engines(tmp_path):
     for ours, theirs in zip(expected, answers, strict=True):
         torch.testing.assert_close(theirs.states, ours.states, atol=1e-3, rtol=1e-3)
     assert not any((tmp_path / "states").iterdir())
+
+
+def test_a_draft_learns_from_vllms_answers(tmp_path):
+    model = tiny.save(tmp_path / "model", "mistral", max_position_embeddings=144)
+    job = Job.open(model, tmp_path / "out", False, None, {}, 900, None, "vllm", joins=True)
+    prompts, time = job.plan(tiny.write_questions(tmp_path / "prompts.jsonl", 5), None, True)
+    result = Optimized(job.out, str(model), elsewhere=str(model))
+    _, training = write_draft(result, job.design, prompts, time, job.runner, silent)
+    assert (training.answers, training.stored_bytes) == (3 * 4, 0)  # in four rounds
+    assert training.losses[-1] < training.losses[0]
 
 
 def test_optimize_tunes_on_vllm_at_the_users_concurrency(tmp_path, command):
