@@ -11,7 +11,10 @@ import argparse
 import copy
 import gc
 import json
+import multiprocessing
+import re
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -137,6 +140,7 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--tokens", type=int, default=1024, help="in a step")
     parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--only", default="", help="a pattern for the sides to run")
     options = parser.parse_args()
     whole = options.tokens // 256
     sides: dict[str, Callable[[Any], Step]] = {
@@ -147,8 +151,10 @@ if __name__ == "__main__":
         "modelopt, one microbatch": partial(theirs, row=whole),
         "modelopt, one chat a microbatch": partial(theirs, row=1),
     }
-    for name, make in sides.items():
-        try:
-            print(json.dumps({"side": name, **measure(make, options)}), flush=True)
+    for name in filter(re.compile(options.only).search, sides):
+        try:  # In a process of its own, or an earlier side's model would count as its memory.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                figures = process.submit(measure, sides[name], options).result()
+            print(json.dumps({"side": name, **figures}), flush=True)
         except torch.OutOfMemoryError:
             print(json.dumps({"side": name, "out_of_memory": True}), flush=True)

@@ -110,7 +110,7 @@ def test_gemma_3_is_refused_a_draft_before_training(tmp_path):
 def test_bench_has_a_row_for_each_batch_size_and_category(folder, tmp_path):
     edit(folder / "paceline.json", lambda m: m.update(model=str(tiny.save(tmp_path / "model"))))
     sorted_rows, plain = tmp_path / "rows.csv", tiny.write_questions(tmp_path / "sums.jsonl", 5)
-    sorted_rows.write_text("prompt,category\na,[red]x\nb,[red]x\nc,[red]x\nd,y\n")
+    sorted_rows.write_text("prompt,category\na,[red]x\nb,[Red]X\nc,[red]x\nd,y\n")
     asked = ["bench", folder, "--data", sorted_rows, "--data", plain, "--limit", 2, "--runs", 2]
     asked += ["--max-new-tokens", 5, "--batch-size", 1, "--batch-size"]
     loads = json.loads(paceline(*asked, 4, "--json").stdout)["loads"]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import median
+from unicodedata import normalize
 
 from paceline.pipelines.measuring import measure
 from paceline.pipelines.output import Optimized
@@ -84,7 +85,7 @@ def _by_category(
     groups = defaultdict[str, list[Prompt]](list)
     for file in files:
         for prompt in islice(stream_prompts(file, columns), _MOST_ROWS):
-            group = groups[prompt.category or str(file)]
+            group = groups[normalize("NFKC", prompt.category).casefold() or str(file)]
             group += [prompt] * (len(group) < limit)
             if len(group) == limit and not prompt.category:
                 break
