@@ -63,10 +63,11 @@ def bench(
     result, runner = Optimized.open(folder or ""), Runner.of(engine)
     result, groups = result if draft else result.guessing(0), encoded(result.source.encode)
     source, guesses = Source.open(result.model).for_engine(), result.deployment.most_guesses
-    result.source.check_prompts(_mixed(groups))
+    prompts = _mixed(groups)
+    result.source.check_prompts(prompts)
     result.check()
     trial = Trial(
-        _mixed(groups)[: limit or max(_FEWEST_PROMPTS, batch_sizes[0])],
+        prompts[: limit or max(_FEWEST_PROMPTS, batch_sizes[0])],
         decodings[0],
         [guesses],
         runner,
@@ -100,9 +101,10 @@ def _loads(
     engine: Engine, groups: Groups, decodings: Sequence[Decoding], runs: int, progress: Progress
 ) -> list[Load]:
     """All the prompts at each batch size, and then each category at the first."""
-    check_prompts(_mixed(groups), engine.context_length, engine.vocab_size)
+    mixed = _mixed(groups)
+    check_prompts(mixed, engine.context_length, engine.vocab_size)
     cases: list[tuple[str | None, Decoding, list[list[int]]]]
-    cases = [(None, decoding, _mixed(groups)) for decoding in decodings]
+    cases = [(None, decoding, mixed) for decoding in decodings]
     for name, prompts in groups.items() if len(groups) > 1 else ():
         size = min(decodings[0].batch_size, len(prompts))
         cases.append((name, replace(decodings[0], batch_size=size), prompts))

@@ -11,6 +11,7 @@ from paceline.pipelines.machine import default_device, free_bytes, has_compiler
 from paceline.pipelines.output import Optimized
 from paceline.seqpack import InputError
 from paceline.specdecode import Deployment, Engine, launched, missing_for_vllm
+from paceline.specdecode.launching import vllm_program
 
 EngineName = Literal["auto", "embedded", "vllm"]
 _GPU_SHARE = 0.9  # of the memory that is free
@@ -27,11 +28,11 @@ class Runner:
         """`auto` is vLLM where it is installed beside a GPU."""
         if engine not in get_args(EngineName):
             raise InputError(f"The engine is {engine!r}. Use one of {get_args(EngineName)}.")
-        device, missing = default_device(), missing_for_vllm()
-        if engine == "vllm" and missing:
-            raise InputError(" ".join(missing))
-        vllm = engine == "vllm" or (engine == "auto" and device.type == "cuda" and not missing)
-        return cls(device, vllm, has_compiler())
+        device = default_device()
+        if engine == "vllm":
+            vllm_program()  # It refuses a machine that cannot run vLLM.
+        suits = engine == "auto" and device.type == "cuda" and not missing_for_vllm()
+        return cls(device, engine == "vllm" or suits, has_compiler())
 
     @property
     def name(self) -> str:
