@@ -88,13 +88,20 @@ def _run(kind: Any, config: Any, tick: Tick, settings: dict[str, Any], **parts: 
 
 
 def trainer(
-    model: Any, examples: list[Example], job: Any, epochs: int, tick: Tick, batching: str
+    model: Any,
+    examples: list[Example],
+    job: Any,
+    epochs: int,
+    tick: Tick,
+    batching: str,
+    liger: bool = False,
 ) -> None:
     size = 1 if batching == "single" else job.batch_size
     settings = {
         "num_train_epochs": epochs,
         "per_device_train_batch_size": size,
         "gradient_accumulation_steps": job.batch_size // size,
+        "use_liger_kernel": liger,
     }
     examples = sorted(examples, key=len) if batching == "sorted" else examples
     collator = PackingCollator(model) if batching == "packed" else _padded
@@ -126,6 +133,8 @@ CONTENDERS: dict[str, Any] = {
     "trainer-sorted": partial(trainer, batching="sorted"),
     "trainer-single": partial(trainer, batching="single"),
     "trainer-collator": partial(trainer, batching="packed"),
+    "liger-padded": partial(trainer, batching="padded", liger=True),
+    "liger-sorted": partial(trainer, batching="sorted", liger=True),
     "trl-packed": partial(trl, rows=1),
     "trl-short-rows": partial(trl, rows=3),
 }
@@ -184,5 +193,6 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=8, help="the Trainer's default")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    usable = [name for name in CONTENDERS if DEVICE.type == "cuda" or "liger" not in name]
+    parser.add_argument("--only", nargs="+", choices=usable, default=usable)
     main(parser.parse_args())

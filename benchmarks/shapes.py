@@ -13,8 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from paceline.pipelines.baseline import Baseline
 from paceline.pipelines.machine import default_device, describe
-from paceline.pipelines.progress import silent
-from paceline.pipelines.timing import Timed, Timing, race
+from paceline.pipelines.timing import Timed, Timing
 from paceline.quant import load_quantized, quantize, save_quantized
 from paceline.specdecode import Decoding, EmbeddedEngine, compute_dtype
 
@@ -29,6 +28,7 @@ SIZES = (
 MODELS = {
     "smollm2-135m": ("llama", (49152, 576, 1536, 30, 9, 3)),
     "qwen3-8b": ("qwen3", (151936, 4096, 12288, 36, 32, 8)),
+    "qwen3-8b-8-layers": ("qwen3", (151936, 4096, 12288, 8, 32, 8)),  # whose AdamW fits in 80 GB
 }
 
 
@@ -47,13 +47,16 @@ def run(name: str, batch_size: int, new_tokens: int) -> dict[str, Any]:
     prompts = torch.randint(config.vocab_size, (batch_size, 96)).tolist()
 
     def speed(engine: Timed, decoding: Decoding) -> float:
-        timing = Timing(decoding)
-        race([(engine, timing)], prompts[: decoding.batch_size], 1, "", silent)
+        for _ in range(2):  # The first run compiles.
+            (timing := Timing(decoding)).add(engine, prompts[: decoding.batch_size])
         return round(timing.tokens_per_second(), 1)
 
     decodings = {f"batch {n}": Decoding(new_tokens, batch_size=n) for n in (1, batch_size)}
     baseline = Baseline(model, stop_tokens=())
     speeds = {f"transformers, {k}": speed(baseline, d) for k, d in decodings.items()}
+
+    engine = EmbeddedEngine(model, device=device, stop_tokens=())
+    speeds |= {f"float engine, {k}": speed(engine, d) for k, d in decodings.items()}
 
     quantize(model)
     with tempfile.TemporaryDirectory() as folder:
@@ -69,6 +72,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, required=True)
     parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--max-new-tokens", type=int, default=64)
+    parser.add_argument("--max-new-tokens", type=int, default=128)
     given = parser.parse_args()
     print(json.dumps(run(given.model, given.batch_size, given.max_new_tokens), indent=2))

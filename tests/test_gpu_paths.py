@@ -172,11 +172,32 @@ def test_on_cuda_each_token_is_the_float32_models_best_within_rounding(target, m
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("method", ["eagle3", "dspark"])
+def test_on_cuda_replayed_graphs_give_the_same_tokens_and_guesses(method, monkeypatch):
+    target, replays, replay = tiny.model("qwen3"), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    engine = EmbeddedEngine(target, tiny.draft(target, None, method), device="cuda")
+    propose, guesses = engine.proposer.propose, []
+    engine.proposer.propose = lambda *given: guesses.append(propose(*given)) or guesses[-1]
+
+    def run():
+        guesses.clear()
+        decoding = Decoding(40, 0, 3, 2, adaptive=False, logprobs=True)
+        answers = engine.generate(tiny.token_prompts(1, 70, 9), decoding)
+        return [(x.token_ids, x.logprobs) for x in answers], list(guesses)
+
+    replayed, count = run(), len(replays)
+    engine.target.capturable = False
+    assert run() == replayed
+    assert len(replays) == count > 40
+
+
+@pytest.mark.gpu
 def test_on_cuda_the_main_job_trains_a_draft_that_is_accepted(tmp_path):
     model = tiny.save(tmp_path / "model", "qwen3", dtype=torch.bfloat16)
     data = tiny.write_questions(tmp_path / "prompts.jsonl", 100)
     measured = optimize(
-        model, tmp_path / "out", data=data, budget=420, engine="embedded"
+        model, tmp_path / "out", data=data, budget=150, engine="embedded"
     ).measurement
     assert measured.device == torch.cuda.get_device_name()
     assert measured.kl < (0.1 if "NVFP4" in measured.weights else 0.02)

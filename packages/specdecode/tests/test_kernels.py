@@ -4,10 +4,10 @@ import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+import kernel_checks
 import tiny
 from paceline.specdecode.cache import Slots
 from paceline.specdecode.kernels import cpu_attention, portable_attention
@@ -48,25 +48,7 @@ def test_matmul_refuses_rows_that_it_would_read_past():
 def test_cached_attention_equals_sdpa_over_each_whole_sequence(
     kernel, pasts, length, window, size, causal
 ):
-    torch.manual_seed(length)
-    cache, places, new, expected = torch.zeros(2, 4, 2, 96, size), [], [], []
-    for index, past in enumerate(pasts):
-        slot, total = 3 - index, past + length
-        qkv = [3 * torch.randn(total, 6, size), *torch.randn(2, total, 2, size)]
-        # Stale keys, as rejected guesses and earlier sequences leave, must have no effect.
-        stale = [torch.cat([x[:past], torch.randn(96 - past, *x.shape[1:])]) for x in qkv]
-        kernel.store(*stale[1:], cache, torch.tensor([[slot, 0]]))
-        places.append([slot, past])
-        new.append([x[past:] for x in qkv])
-        mask = torch.ones(total, total, dtype=torch.bool).triu(1 - min(window, total))
-        mask = mask.tril(0 if causal else min(window, total) - 1)
-        heads_first = (x.transpose(0, 1) for x in qkv)
-        whole = F.scaled_dot_product_attention(*heads_first, mask, scale=0.2, enable_gqa=True)
-        expected.append(whole.transpose(0, 1)[past:])
-    q, k, v = map(torch.cat, zip(*new, strict=True))
-    kernel.store(k, v, cache, torch.tensor(places))
-    out = kernel.attend(q, cache, torch.tensor(places), 0.2, window, causal)
-    torch.testing.assert_close(out, torch.cat(expected), atol=5e-5, rtol=0)
+    kernel_checks.check_attention(kernel, pasts, length, window, size, causal)
 
 
 def test_no_span_reaches_past_the_cache():
@@ -93,24 +75,23 @@ def test_the_int4_matmul_equals_torchs_whatever_the_batch(rows, width, group):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton exists on Linux only")
-def test_the_triton_matmul_equals_torchs_under_the_interpreter():
-    code = """
-import torch
-from paceline.specdecode.kernels.ops import integer_matmul
-torch.manual_seed(0)
-for rows, depth, width in (1, 200, 45), (70, 64, 130):
-    x, scale = torch.randn(rows, depth), torch.rand(width) / 100
-    weight = torch.randint(-128, 128, (width, depth), dtype=torch.int8)
-    expected = x @ weight.float().T * scale
-    torch.testing.assert_close(integer_matmul(x, weight, scale), expected, atol=1e-4, rtol=1e-4)
-for rows, depth, width, group in (1, 256, 45, 128), (70, 256, 130, 128), (3, 96, 20, 32):
-    x, scale = torch.randn(rows, depth), torch.randn(width, depth // group)
-    levels = torch.randint(-8, 8, (width, depth))
-    packed = (levels[:, ::2] + 8 + 16 * (levels[:, 1::2] + 8)).byte()
-    expected = x @ (levels * scale.repeat_interleave(group, 1)).T
-    torch.testing.assert_close(integer_matmul(x, packed, scale), expected, atol=1e-3, rtol=1e-4)
-"""
-    run_python(code, TRITON_INTERPRET="1")
+def test_the_triton_kernels_equal_torchs_under_the_interpreter():
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run([sys.executable, kernel_checks.__file__], env=environment, check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", kernel_checks.ATTENTION_CASES, ids=str)
+def test_on_cuda_attention_equals_sdpa(case):
+    from paceline.specdecode.kernels import triton_attention
+
+    kernel_checks.check_attention(triton_attention, *case, "cuda", torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", kernel_checks.MATMUL_CASES, ids=str)
+def test_on_cuda_the_integer_matmul_equals_torchs(case):
+    kernel_checks.check_integer_matmul(*case, "cuda", torch.bfloat16)
 
 
 @pytest.mark.slow

@@ -68,7 +68,8 @@ def race(
     started, size = time.monotonic(), contenders[0][1].decoding.batch_size
     progress(stage, 0)
     for engine, timing in contenders:  # Kernels load on first use.
-        Timing(replace(timing.decoding, max_new_tokens=3)).add(engine, [prompts[0][:2]] * size)
+        for batch in ([prompts[0][:2]] * size, [prompts[0][:256][::-1]]):  # no prefix to cache
+            Timing(replace(timing.decoding, max_new_tokens=3)).add(engine, batch)
     longest = 0.0
     for first in range(0, len(prompts), size):
         batch_started = time.monotonic()

@@ -9,8 +9,9 @@ from operator import eq
 import torch
 from torch import Tensor
 
-from paceline.specdecode.cache import PREFILL_TOKENS, Slots
+from paceline.specdecode.cache import PREFILL_TOKENS, Slots, Span
 from paceline.specdecode.completion import Completion, Decoding
+from paceline.specdecode.graphs import Graphs
 from paceline.specdecode.lookup import Lookup
 from paceline.specdecode.pacing import Pacer
 from paceline.specdecode.proposer import Drafter
@@ -46,6 +47,7 @@ class Batch:
     ) -> None:
         self.target, self.proposer, self.pacer, self.decoding = target, proposer, pacer, decoding
         self.stop_tokens, self.device = stop_tokens, target.device
+        self.graphs = Graphs(target.capturable)
         self.free = list(range(slots))
         self.running: dict[int, _Running] = {}
         self.prompts: dict[int, list[int]] = {}  # that are still in the cache, the newest last
@@ -67,7 +69,7 @@ class Batch:
         draws = Draws(self.decoding.seed_of(completion.index))
         self.running[slot] = _Running(completion, list(prompt), limit, draws)
         for start in range(self._reuse(slot, prompt), len(prompt), PREFILL_TOKENS):
-            final = self._run([prompt[start : start + PREFILL_TOKENS]], [(slot, start)])
+            final = self._run(*self._inputs([prompt[start:][:PREFILL_TOKENS]], [(slot, start)]))
         [chosen], [logprobs] = self._choose(final[:, -1:], [slot])
         self._commit(slot, chosen, logprobs)
 
@@ -87,17 +89,18 @@ class Batch:
             self.proposer.catch_up(self.slots, sequences, most + 1)
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
-        started = time.perf_counter()
+        started, misses = time.perf_counter(), self.graphs.misses
         guesses: list[list[int]] = [[] for _ in sequences]
         if count and self.proposer:
-            guesses = self.proposer.propose(self.slots, sequences, count)
+            guesses = self.proposer.propose(self.slots, sequences, count, self.graphs)
 
         count = max(map(len, guesses))
         rows = [
             [tokens[-1], *own, *[0] * (count - len(own))]
             for tokens, own in zip(sequences.values(), guesses, strict=True)
         ]
-        final = self._run(rows, [(slot, len(tokens) - 1) for slot, tokens in sequences.items()])
+        places = [(slot, len(tokens) - 1) for slot, tokens in sequences.items()]
+        final = self.graphs(self._run, *self._inputs(rows, places))
         chosen, logprobs = self._choose(final, list(sequences))
 
         runs = self._verify(guesses, chosen)
@@ -105,7 +108,8 @@ class Batch:
             grown[row].accepted.append(run)
             self._commit(slot, chosen[row][: run + 1], logprobs[row])
         if most:
-            self.pacer.observe(list(map(len, guesses)), runs, time.perf_counter() - started)
+            seconds = time.perf_counter() - started if self.graphs.misses == misses else None
+            self.pacer.observe(list(map(len, guesses)), runs, seconds)
         return grown
 
     def _verify(self, guesses: list[list[int]], chosen: list[list[int]]) -> list[int]:
@@ -121,9 +125,13 @@ class Batch:
         self.prompts[slot] = prompt
         return count
 
-    def _run(self, rows: list[list[int]], places: list[tuple[int, int]]) -> Tensor:
-        span = self.slots.span(places, len(rows[0]))
-        tokens = torch.tensor(rows, device=self.device)
+    def _inputs(
+        self, rows: list[list[int]], places: list[tuple[int, int]]
+    ) -> tuple[Tensor, Tensor]:
+        return torch.tensor(rows, device=self.device), self.slots.span(places, len(rows[0])).places
+
+    def _run(self, tokens: Tensor, places: Tensor) -> Tensor:
+        span = Span(places, tokens.shape[1])
         result = self.target(tokens, span, self.slots.target, self.taps)
         for name, states in self.slots.states.items():
             states[span.index] = getattr(result, name)

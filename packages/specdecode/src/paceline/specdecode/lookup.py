@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Mapping
 
 from paceline.specdecode.cache import Slots
+from paceline.specdecode.graphs import Graphs
 
 SHORTEST, LONGEST = 2, 4  # tokens that must match
 
@@ -12,7 +13,7 @@ class Lookup:
     taps: tuple[int, ...] = ()
 
     def propose(
-        self, slots: Slots, sequences: Mapping[int, list[int]], count: int
+        self, slots: Slots, sequences: Mapping[int, list[int]], count: int, graphs: Graphs
     ) -> list[list[int]]:
         return [following(tokens, count) for tokens in sequences.values()]
 

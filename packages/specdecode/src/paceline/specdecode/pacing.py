@@ -48,17 +48,20 @@ class Pacer:
             return other
         return best
 
-    def observe(self, guessed: list[int], runs: list[int], seconds: float) -> None:
-        """How many tokens each sequence guessed in a pass, and how many of them were right."""
+    def observe(self, guessed: list[int], runs: list[int], seconds: float | None) -> None:
+        """How many tokens each sequence guessed in a pass, and how many of them were right.
+
+        `seconds` is None for a pass whose time says nothing of later ones.
+        """
         count, (sequences, before, seconds_before) = max(guessed), self.last
         self.rates += [_FIRST_RATE] * (count - len(self.rates))
         for made, run in zip(guessed, runs, strict=True):
             for position in range(min(run + 1, made)):
                 self.rates[position] += ((position < run) - self.rates[position]) / _MEMORY
-        if sequences == len(runs) and abs(count - before) == 1:
+        if seconds and seconds_before and sequences == len(runs) and abs(count - before) == 1:
             growth = (seconds / seconds_before) ** (count - before)
             self.growths[sequences.bit_length(), min(count, before)].append(growth)
-        self.last = len(runs), count, seconds
+        self.last = len(runs), count, seconds or 0.0
 
     def _growth(self, sequences: int, count: int) -> float:
         expected = 1 + sequences / (self.free_rows + sequences * (count + 1))

@@ -11,6 +11,7 @@ from paceline.draft import DFlash, Draft, Eagle3
 from paceline.quant import FUSED
 from paceline.specdecode.cache import PREFILL_TOKENS, Slots, Span, example_inputs
 from paceline.specdecode.compilation import Compilable, Compiler
+from paceline.specdecode.graphs import Graphs
 from paceline.specdecode.kernels import ops
 from paceline.specdecode.linear import light_copy, with_kernels
 from paceline.specdecode.sharing import (
@@ -18,6 +19,13 @@ from paceline.specdecode.sharing import (
     share_target_lm_head,
 )
 from paceline.specdecode.target import Target
+
+
+def _with_states(
+    slots: Slots, following: Tensor, places: Tensor
+) -> tuple[Tensor, Tensor, Span, list[Tensor]]:
+    span = Span(places, following.shape[1])
+    return slots.states["taps"][span.index].flatten(0, 1), following, span, slots.draft
 
 
 class Drafter(ABC):
@@ -46,27 +54,31 @@ class Drafter(ABC):
         for slot, tokens in sequences.items():
             if len(tokens) - 1 - slots.read[slot] > min(backlog, shortest):
                 while count := min(len(tokens) - 2 - slots.read[slot], PREFILL_TOKENS):
-                    self.read(*self._rows(slots, {slot: (tokens, slots.read[slot] + count)}, count))
+                    rows = self._rows(slots, {slot: (tokens, slots.read[slot] + count)}, count)
+                    self.read(*_with_states(slots, *rows))
 
     def propose(
-        self, slots: Slots, sequences: Mapping[int, list[int]], count: int
+        self, slots: Slots, sequences: Mapping[int, list[int]], count: int, graphs: Graphs
     ) -> list[list[int]]:
         """After `catch_up`. A sequence with fewer unread rows than another reads some again."""
         ends = {slot: (tokens, len(tokens) - 1) for slot, tokens in sequences.items()}
         length = max(end - slots.read[slot] for slot, (_, end) in ends.items())
-        guesses: list[list[int]] = self.guess(*self._rows(slots, ends, length), count).tolist()
+
+        def guess(following: Tensor, places: Tensor, count: int) -> Tensor:
+            return self.guess(*_with_states(slots, following, places), count)
+
+        guesses: list[list[int]] = graphs(guess, *self._rows(slots, ends, length), count).tolist()
         return guesses
 
     def _rows(
         self, slots: Slots, ends: Mapping[int, tuple[list[int], int]], length: int
-    ) -> tuple[Tensor, Tensor, Span, list[Tensor]]:
-        """The `length` rows before each sequence's end, which then count as read."""
+    ) -> tuple[Tensor, Tensor]:
+        """The next tokens and places of the `length` rows before each end, now counted as read."""
         span = slots.span([(slot, end - length) for slot, (_, end) in ends.items()], length)
         following = [tokens[end - length + 1 : end + 1] for tokens, end in ends.values()]
         for slot, (_, end) in ends.items():
             slots.read[slot] = end
-        taps = slots.states["taps"][span.index].flatten(0, 1)
-        return taps, torch.tensor(following, device=self.device), span, slots.draft
+        return torch.tensor(following, device=self.device), span.places
 
     @abstractmethod
     def read(self, taps: Tensor, following: Tensor, span: Span, caches: list[Tensor]) -> Any:

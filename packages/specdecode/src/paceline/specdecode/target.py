@@ -58,7 +58,9 @@ class Target:
         for module in self.body.modules():
             if isinstance(module, nn.Embedding):  # It keeps its stored dtype.
                 module.register_forward_hook(lambda _, tokens, rows: rows.to(dtype))
-        if compiler and self.config.model_type in COMPILED_TYPES:
+        compiles = compiler is not None and self.config.model_type in COMPILED_TYPES
+        self.capturable = compiles and device.type == "cuda"  # Routing to experts waits for it.
+        if compiler and compiles:
             self.body.layers = nn.ModuleList(self._compiled(compiler))
         else:
             self.body.layers = nn.ModuleList(Plain(x, i) for i, x in enumerate(self.body.layers))

@@ -27,6 +27,10 @@ def _integer_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 
 
 def _attention_kernel(k: Tensor) -> ModuleType:
+    if k.is_cuda:
+        from paceline.specdecode.kernels import triton_attention
+
+        return triton_attention
     tiled = k.is_cpu and k.dtype == torch.float32 and k.shape[-1] % COLUMNS == 0
     return cpu_attention if tiled else portable_attention
 

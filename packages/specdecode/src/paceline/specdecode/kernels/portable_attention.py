@@ -1,4 +1,4 @@
-"""Attention over a static cache in plain torch: for GPUs, and head sizes with no CPU kernel."""
+"""Attention over a static cache in plain torch: for devices and head sizes with no kernel."""
 
 import torch
 import torch.nn.functional as F

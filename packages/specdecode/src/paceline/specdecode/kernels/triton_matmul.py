@@ -1,11 +1,13 @@
 """Float activations times int8 or int4 weights, on a GPU."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -19,25 +21,41 @@ def kernel(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    column = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
-    total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    """The weights are the left operand, which tensor cores take straight from registers."""
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    column = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[:, None]
+    inputs, own = x + row[:, None].to(tl.int64) * DEPTH, (column % WIDTH).to(tl.int64)
+    total = tl.zeros((BLOCK_COLUMNS, BLOCK_ROWS), tl.float32)
     for start in range(0, DEPTH, BLOCK_DEPTH):
-        k = start + tl.arange(0, BLOCK_DEPTH)
-        a = tl.load(x + row * DEPTH + k[None, :], (row < rows) & (k[None, :] < DEPTH), 0)
-        inside = (column < WIDTH) & (k[:, None] < DEPTH)
-        if GROUP:  # A block lies within one group.
-            pairs = tl.load(weight + column * (DEPTH // 2) + k[:, None] // 2, inside, 0)
-            b = ((pairs.to(tl.int32) >> (k[:, None] % 2 * 4)) & 15) - 8
-            factor = tl.load(scale + column * (DEPTH // GROUP) + start // GROUP, column < WIDTH, 0)
-            total += tl.dot(a, b.to(a.dtype), input_precision="ieee") * factor
+        k = start + tl.arange(0, BLOCK_DEPTH)[None, :]
+        a = tl.load(inputs + k, (row[:, None] < rows) & (k < DEPTH), 0)
+        if GROUP:
+            pair = start // 2 + tl.arange(0, BLOCK_DEPTH // 2)[None, :]
+            pairs = tl.load(weight + own * (DEPTH // 2) + pair, pair < DEPTH // 2, 0)
+            b = tl.interleave(pairs & 15, pairs >> 4).to(tl.int8) - 8
+            factor = tl.load(scale + own * (DEPTH // GROUP) + start // GROUP)  # of the whole block
+            total += tl.dot(b.to(a.dtype), tl.trans(a), input_precision="ieee") * factor
         else:
-            b = tl.load(weight + column * DEPTH + k[:, None], inside, 0)
-            total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
+            b = tl.load(weight + own * DEPTH + k, k < DEPTH, 0)
+            total = tl.dot(b.to(a.dtype), tl.trans(a), total, input_precision="ieee")
     if not GROUP:
-        total *= tl.load(scale + column, column < WIDTH, 0)
-    result = total.to(out.dtype.element_ty)
-    tl.store(out + row * WIDTH + column, result, (row < rows) & (column < WIDTH))
+        total *= tl.load(scale + own)
+    places, real = out + row[None, :].to(tl.int64) * WIDTH + column, row[None, :] < rows
+    tl.store(places, total.to(out.dtype.element_ty), real & (column < WIDTH))
+
+
+class Blocks(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def _blocks(rows: int, width: int) -> Blocks:
+    if rows <= 16:
+        return Blocks(16, 32, 256, 4, 4)
+    return Blocks(64, 64, 128, 4, 3) if rows <= 128 else Blocks(128, 128, 64, 8, 3)
 
 
 def matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
@@ -47,10 +65,10 @@ def matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     to a byte, each offset by 8, with `scale[out, groups]`.
     """
     (rows, depth), width = x.shape, len(weight)
-    group = depth // scale.shape[1] if scale.ndim == 2 else 0
-    # Few rows are bound by memory: narrow blocks put more of the GPU to reading it.
-    blocks = (16, 32, group or 128) if rows <= 16 else (64, 64, min(group or 64, 64))
+    group, blocks = depth // scale.shape[1] if scale.ndim == 2 else 0, _blocks(rows, width)
     out = x.new_empty(rows, width)
-    grid = triton.cdiv(rows, blocks[0]), triton.cdiv(width, blocks[1])
-    kernel[grid](x.contiguous(), weight, scale, out, rows, width, depth, group, *blocks)
+    grid = triton.cdiv(rows, blocks.rows), triton.cdiv(width, blocks.columns)
+    sizes = rows, width, depth, group, *blocks[:2], min(blocks.depth, group or blocks.depth)
+    options = {"num_warps": blocks.warps, "num_stages": blocks.stages}
+    kernel[grid](x.contiguous(), weight, scale, out, *sizes, **options)
     return out
