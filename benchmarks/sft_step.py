@@ -12,6 +12,7 @@ import json
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from multiprocessing import get_context
 from typing import Any
 
@@ -193,6 +194,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=8, help="the Trainer's default")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--lora", action="store_true")
-    usable = [name for name in CONTENDERS if DEVICE.type == "cuda" or "liger" not in name]
+    missing = {"trl": not find_spec("trl"), "liger": not find_spec("liger_kernel")}
+    usable = [name for name in CONTENDERS if not missing.get(name.split("-")[0])]
     parser.add_argument("--only", nargs="+", choices=usable, default=usable)
     main(parser.parse_args())

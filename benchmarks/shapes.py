@@ -40,32 +40,29 @@ def random_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def run(name: str, batch_size: int, new_tokens: int) -> dict[str, Any]:
+def run(name: str, batch_size: int, new_tokens: int) -> None:
     device = default_device()
+    print(describe(device))
     model = random_model(name, device, compute_dtype(device))
-    config = model.config
-    prompts = torch.randint(config.vocab_size, (batch_size, 96)).tolist()
+    prompts = torch.randint(model.config.vocab_size, (batch_size, 96)).tolist()
 
-    def speed(engine: Timed, decoding: Decoding) -> float:
-        for _ in range(2):  # The first run compiles.
-            (timing := Timing(decoding)).add(engine, prompts[: decoding.batch_size])
-        return round(timing.tokens_per_second(), 1)
+    def measure(side: str, engine: Timed) -> None:
+        for size in (1, batch_size):
+            for tokens in (8, new_tokens):  # The first run compiles.
+                (timing := Timing(Decoding(tokens, batch_size=size))).add(engine, prompts[:size])
+            figures = {
+                "tokens_per_second": round(timing.tokens_per_second(), 1),
+                "seconds until all have a token": round(max(timing.waits), 2),
+            }
+            print(json.dumps({"side": side, "batch": size} | figures), flush=True)
 
-    decodings = {f"batch {n}": Decoding(new_tokens, batch_size=n) for n in (1, batch_size)}
-    baseline = Baseline(model, stop_tokens=())
-    speeds = {f"transformers, {k}": speed(baseline, d) for k, d in decodings.items()}
-
-    engine = EmbeddedEngine(model, device=device, stop_tokens=())
-    speeds |= {f"float engine, {k}": speed(engine, d) for k, d in decodings.items()}
-
+    measure("transformers", Baseline(model, stop_tokens=()))
+    measure("float engine", EmbeddedEngine(model, device=device, stop_tokens=()))
     quantize(model)
     with tempfile.TemporaryDirectory() as folder:
         save_quantized(model, folder)
         target = load_quantized(folder)
-    engine = EmbeddedEngine(target, device=device, stop_tokens=())
-    speeds |= {f"INT8 engine, {k}": speed(engine, d) for k, d in decodings.items()}
-
-    return {"model": name, "device": describe(device), "tokens_per_second": speeds}
+    measure("INT8 engine", EmbeddedEngine(target, device=device, stop_tokens=()))
 
 
 if __name__ == "__main__":
@@ -74,4 +71,4 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--max-new-tokens", type=int, default=128)
     given = parser.parse_args()
-    print(json.dumps(run(given.model, given.batch_size, given.max_new_tokens), indent=2))
+    run(given.model, given.batch_size, given.max_new_tokens)

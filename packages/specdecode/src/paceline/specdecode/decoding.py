@@ -47,7 +47,7 @@ class Batch:
     ) -> None:
         self.target, self.proposer, self.pacer, self.decoding = target, proposer, pacer, decoding
         self.stop_tokens, self.device = stop_tokens, target.device
-        self.graphs = Graphs(target.capturable)
+        self.graphs = Graphs(self.device if target.capturable else None)
         self.free = list(range(slots))
         self.running: dict[int, _Running] = {}
         self.prompts: dict[int, list[int]] = {}  # that are still in the cache, the newest last

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Literal
 
@@ -96,8 +97,12 @@ class EmbeddedEngine(Engine):
             length=min(max(map(len, prompts)) + decoding.max_new_tokens, self.context_length),
         )
 
+        # Triton launches on the current device, whichever the tensors are on.
+        on_device = partial(torch.accelerator.device_index, self.device.index)
+
         def step() -> list[Completion]:
-            grown = batch.step()
+            with on_device():
+                grown = batch.step()
             self._runs.update(completion.accepted[-1] for completion in grown)
             return grown
 
@@ -105,7 +110,8 @@ class EmbeddedEngine(Engine):
             while not batch.free:
                 yield from step()
             completion = Completion(index, list(prompt))
-            batch.admit(completion, self._limit(prompt, decoding))
+            with on_device():
+                batch.admit(completion, self._limit(prompt, decoding))
             yield completion
         while batch.running:
             yield from step()

@@ -1,10 +1,13 @@
 """Replaying a pass as a CUDA graph. Python launches kernels more slowly than a GPU runs them."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+_PLAIN_CALLS = 3  # They compile the kernels, and lose about as much time as a capture takes.
 
 
 class _Captured(NamedTuple):
@@ -16,25 +19,30 @@ class _Captured(NamedTuple):
 class Graphs:
     """The graphs of one cache, whose addresses they hold. They share their scratch memory."""
 
-    def __init__(self, enabled: bool) -> None:
-        self._pool = torch.cuda.graph_pool_handle() if enabled else None
-        self._seen: dict[Hashable, _Captured | None] = {}
+    def __init__(self, device: torch.device | None) -> None:
+        """With no `device`, every call is a plain one."""
+        self._pool = torch.cuda.graph_pool_handle() if device else None
+        self._stream = (
+            torch.cuda.Stream(device) if device else None
+        )  # cuBLAS keeps memory for each.
+        self._calls, self._captured = Counter[Hashable](), dict[Hashable, _Captured]()
         self.misses = 0  # calls that were slower than the same call will be later
 
     def __call__(self, function: Callable[..., Tensor], *inputs: Tensor | int) -> Tensor:
-        """`function(*inputs)`. It is captured the second time that it gets these shapes."""
+        """`function(*inputs)`, which is captured once these shapes have come up a few times."""
         if self._pool is None:
             return function(*inputs)
         key = function.__name__, *(x.shape if isinstance(x, Tensor) else x for x in inputs)
-        if key not in self._seen:  # This also compiles its kernels.
-            self._seen[key], self.misses = None, self.misses + 1
-            return function(*inputs)
-        if (captured := self._seen[key]) is None:
+        if key not in self._captured:
+            self.misses += 1
+            self._calls[key] += 1
+            if self._calls[key] <= _PLAIN_CALLS:
+                return function(*inputs)
             graph = torch.cuda.CUDAGraph()
             own = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                captured = _Captured(graph, own, function(*own))
-            self._seen[key], self.misses = captured, self.misses + 1
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                self._captured[key] = _Captured(graph, own, function(*own))
+        captured = self._captured[key]
         for held, new in zip(captured.inputs, inputs, strict=True):
             if isinstance(new, Tensor):
                 held.copy_(new)

@@ -20,6 +20,8 @@ from paceline.specdecode.sharing import (
 )
 from paceline.specdecode.target import Target
 
+_READ_ROWS = 16  # Reading a few rows again costs less than recording a pass of a new size.
+
 
 def _with_states(
     slots: Slots, following: Tensor, places: Tensor
@@ -54,7 +56,9 @@ class Drafter(ABC):
         for slot, tokens in sequences.items():
             if len(tokens) - 1 - slots.read[slot] > min(backlog, shortest):
                 while count := min(len(tokens) - 2 - slots.read[slot], PREFILL_TOKENS):
-                    rows = self._rows(slots, {slot: (tokens, slots.read[slot] + count)}, count)
+                    end = slots.read[slot] + count
+                    length = min(count + -count % _READ_ROWS, end)
+                    rows = self._rows(slots, {slot: (tokens, end)}, length)
                     self.read(*_with_states(slots, *rows))
 
     def propose(

@@ -22,8 +22,9 @@ def to_panels(weight: Tensor) -> Tensor:
         weight = weight.view(torch.int16)
     elif weight.dtype != torch.int8:
         weight = weight.float()
-    padded = F.pad(weight, (0, 0, 0, -len(weight) % COLUMNS))
-    return padded.unflatten(0, (-1, LANES)).transpose(1, 2).contiguous()
+    if missing := -len(weight) % COLUMNS:
+        weight = F.pad(weight, (0, 0, 0, missing))
+    return weight.unflatten(0, (-1, LANES)).transpose(1, 2).contiguous()
 
 
 def to_int4_panels(levels: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
