@@ -29,7 +29,7 @@ def test_docstring_examples_hold():
     for name in [*LIBRARIES, "cli", "pipelines", "report", "train"]:
         package = importlib.import_module(f"paceline.{name}")
         for module in pkgutil.iter_modules(package.__path__, f"paceline.{name}."):
-            if not module.name.endswith(("__main__", "train.megatron")):
+            if not module.name.endswith(("__main__", "train.megatron", "diffusion.megatron")):
                 results = doctest.testmod(importlib.import_module(module.name))
                 assert not results.failed, module.name
                 attempted += results.attempted
@@ -37,7 +37,7 @@ def test_docstring_examples_hold():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in LIBRARIES if name != "diffusion"])
+@pytest.mark.parametrize("name", LIBRARIES)
 def test_a_librarys_readme_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     readme = (ROOT / "packages" / name / "README.md").read_text()

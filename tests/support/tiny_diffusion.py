@@ -102,7 +102,9 @@ def collator(made, seed=0, **settings):
 def canvases_of(example, length):
     """Where each canvas starts, and its answer's tokens in it."""
     found, before = [], False
-    for place, (token, learned) in enumerate(zip(example.input_ids, example.loss_mask, strict=True)):
+    for place, (token, learned) in enumerate(
+        zip(example.input_ids, example.loss_mask, strict=True)
+    ):
         if learned and place:
             if not before or len(found[-1][1]) == length:
                 found.append((place, []))
@@ -129,7 +131,9 @@ def one_at_a_time(made, collate, examples, step=0):
             states = _encode(made, example, start + len(answer)).last_hidden_state[0]
             next_logits = 30 * torch.tanh(made.lm_head(states[start - 1 : -1]).float() / 30)
             next_loss = F.cross_entropy(next_logits, x0[: len(answer)])
-            losses += [weight * F.cross_entropy(logits, x0) + settings.encoder_loss_weight * next_loss]
+            losses += [
+                weight * F.cross_entropy(logits, x0) + settings.encoder_loss_weight * next_loss
+            ]
     return torch.stack(losses)
 
 
@@ -149,7 +153,11 @@ def _encode(made, example, stop):
     inputs["position_ids"] = torch.arange(stop, device=made.device)[None]
     # Left to itself the encoder masks images causally. `generate` passes it these masks.
     inputs["attention_mask"] = encoder.create_masks_for_generate(
-        made.config, encoder.get_input_embeddings()(ids), None, mm_token_type_ids=ids == IMAGE, **inputs
+        made.config,
+        encoder.get_input_embeddings()(ids),
+        None,
+        mm_token_type_ids=ids == IMAGE,
+        **inputs,
     )
     if isinstance(example, ImageExample):
         moved = [x.to(made.device) for x in example.images]

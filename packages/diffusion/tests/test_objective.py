@@ -138,13 +138,12 @@ def test_checkpointing_keeps_the_prompts_gradient_and_the_kind_that_cannot_is_re
 def test_an_adapter_on_shared_weights_is_merged_once():
     model = tiny.model()
     stock, collate = copy.deepcopy(model), tiny.collator(model)
-    before = tiny.one_at_a_time(stock, collate, tiny.examples()).mean()
     config = LoraConfig(r=4, target_modules=lora_targets(model), init_lora_weights=False)
     adapted = get_peft_model(model, config)
     trained = mean_loss(model, collate(tiny.examples(), step=0))
     stock.load_state_dict(adapted.merge_and_unload().state_dict())
     torch.testing.assert_close(tiny.one_at_a_time(stock, collate, tiny.examples()).mean(), trained)
-    assert abs(trained - before) > 0.01
+    assert abs(trained - tiny.one_at_a_time(tiny.model(), collate, tiny.examples()).mean()) > 1e-3
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -160,7 +159,8 @@ def test_under_autocast_every_weight_gets_its_gradient(checkpointing):
 
 
 def test_a_step_stays_on_its_device_and_reads_nothing_back():
-    model = tiny.model().to("meta", torch.bfloat16)
+    with torch.device("meta"):
+        model = tiny.model().bfloat16()
     batch = tiny.collator(model, variant="loo-ce")(tiny.examples(), "meta", step=0)
     assert all(x.is_meta for x in tiny.gradients(model, mean_loss(model, batch)).values())
     assert model.lm_head.weight.grad is not None

@@ -2,12 +2,14 @@
 
 import json
 import shlex
+from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from paceline.cli.canvas_display import CanvasDisplay
 from paceline.cli.display import StageDisplay, print_measurement, print_table, printable
 from paceline.cli.options import (
     DATA,
@@ -16,7 +18,6 @@ from paceline.cli.options import (
     BatchSize,
     Columns,
     EngineName,
-    Folder,
     Json,
     Limit,
     MaxNewTokens,
@@ -43,14 +44,15 @@ def generate(
     engine: EngineName = "auto",
     as_json: Json = False,
 ) -> None:
-    """Stream the answer to PROMPT, or answer the prompts in --data."""
+    """Stream the answer to PROMPT, or answer the prompts in --data. DIR may be a diffusion model."""
     if (prompt is None) == (data is None):
         raise typer.BadParameter("give either a PROMPT or --data.")
-    with running() as stdout:
+    with running() as stdout, closing(CanvasDisplay()) as canvas:
         from paceline import pipelines
         from paceline.seqpack import read_prompts
 
         def show(text: str) -> None:
+            canvas.close()
             print(printable(text), end="", file=stdout, flush=True)
 
         for answer in pipelines.generate(
@@ -65,6 +67,7 @@ def generate(
             top_p=top_p,
             engine=engine,
             on_text=None if as_json else show,
+            on_canvas=None if as_json else canvas,
         ):
             ending = "\n" if data else ""  # A blank line between answers.
             print(json.dumps(asdict(answer)) if as_json else ending, file=stdout, flush=True)

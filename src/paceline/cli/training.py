@@ -82,4 +82,6 @@ def train(
         return
     if result.eval_loss is not None:
         print(f"Loss on {result.eval_examples:,} held-out examples: {result.eval_loss:.4f}")
+    if isinstance(result, pipelines.TrainedDiffusion) and result.solved is not None:
+        print(f"Held-out puzzles solved: {result.solved:.1%}")
     print(printable(f"Model: {result.model}"))

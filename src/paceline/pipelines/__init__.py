@@ -1,6 +1,7 @@
 """The functions behind the commands."""
 
 from paceline.pipelines.bench import bench
+from paceline.pipelines.diffusion_run import TrainedDiffusion
 from paceline.pipelines.doctor import Diagnosis, doctor
 from paceline.pipelines.draft import Drafted, draft
 from paceline.pipelines.draft_run import TrainedDraft
@@ -8,7 +9,15 @@ from paceline.pipelines.generate import Answer, generate
 from paceline.pipelines.optimize import optimize
 from paceline.pipelines.pack import Packing, pack
 from paceline.pipelines.quantize import Quantized, quantize
-from paceline.pipelines.recipe import DistillRecipe, DraftRecipe, Lora, Quant, SftRecipe
+from paceline.pipelines.recipe import (
+    DiffusionRecipe,
+    DistillRecipe,
+    DraftRecipe,
+    Lora,
+    Quant,
+    SftRecipe,
+    Shape,
+)
 from paceline.pipelines.serve import serve, serve_command
 from paceline.pipelines.sft_run import Trained
 from paceline.pipelines.train import train
@@ -16,6 +25,7 @@ from paceline.pipelines.train import train
 __all__ = [
     "Answer",
     "Diagnosis",
+    "DiffusionRecipe",
     "DistillRecipe",
     "DraftRecipe",
     "Drafted",
@@ -24,7 +34,9 @@ __all__ = [
     "Quant",
     "Quantized",
     "SftRecipe",
+    "Shape",
     "Trained",
+    "TrainedDiffusion",
     "TrainedDraft",
     "bench",
     "doctor",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, count, islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,9 +19,9 @@ from paceline.seqpack import (
     Examples,
     InputError,
     PackedBatch,
+    Rewrite,
     collate,
     find_files,
-    plan,
 )
 
 _HELD_OUT_SHARE = 0.05
@@ -35,53 +36,75 @@ class Feed:
 
     @classmethod
     def load(cls, recipe: SftRecipe, source: Source, progress: Progress) -> "Feed":
-        def read(names: list[str], without: Examples | None = None) -> Examples:
-            taken = {path.resolve() for path in without.files} if without else set()
-            files = [path for path in find_files(names) if path.resolve() not in taken]
-            if not files:
-                raise InputError("eval_data names all the files of data. Hold some apart.")
-            examples = fitted_examples(
-                files,
-                source.tokenizer,
-                recipe.capacity,
-                source.context,
-                recipe.overlong,
-                progress,
-                columns=recipe.columns,
-                train_on=recipe.train_on,
-                template_arguments=recipe.template_arguments,
-            )
-            rows = source.config.get_text_config().vocab_size
-            if len(source.tokenizer) > rows and examples.tokens.max() >= rows:
-                raise InputError(
-                    f"The data has token {examples.tokens.max()}, but {source.name} has embeddings "
-                    f"for only {rows}. Resize them to fit its tokenizer."
-                )
-            return _scored_only(examples, ", ".join(names))
-
-        given = read(recipe.eval_data) if recipe.eval_data else None
-        train = read(recipe.data, without=given)
-        order = np.random.default_rng(0).permutation(len(given or train))
-        if given:
-            return cls(recipe, train, given.select(order[: recipe.eval_examples]))
-        held = min(recipe.eval_examples, int(len(train) * _HELD_OUT_SHARE))
-        return cls(recipe, train.select(np.sort(order[held:])), train.select(order[:held]))
+        return cls(recipe, *read_splits(recipe, source, progress))
 
     @cached_property
     def total_steps(self) -> int:
         if self.recipe.steps:
             return self.recipe.steps
-        rows = plan(self.train.lengths, self.recipe.capacity).num_bins
+        rows = sum(1 for _ in self.rows(self.train))
         return math.ceil((self.recipe.epochs or 1) * rows / self.recipe.rows_per_step)
 
     def steps(self, done: int, device: torch.device) -> Iterator[list[PackedBatch]]:
-        recipe, rows = self.recipe, partial(self.train.rows, self.recipe.capacity)
-        for step in seeded_steps(rows, recipe.seed, recipe.rows_per_step, done):
-            yield [collate([self.train[item] for item in row], device) for row in step]
+        recipe, one_pass = self.recipe, partial(self.rows, self.train)
+        for step, rows in enumerate(
+            seeded_steps(one_pass, recipe.seed, recipe.rows_per_step, done), done
+        ):
+            yield list(self.batches(self.train, rows, step, device))
 
     def evaluation(self, device: torch.device) -> Iterator[PackedBatch]:
-        for row in self.held_out.rows(self.recipe.capacity):
-            yield collate([self.held_out[item] for item in row], device)
+        return self.batches(self.held_out, list(self.rows(self.held_out)), None, device)
+
+    def rows(self, examples: Examples, seed: int | None = None) -> Iterator[list[int]]:
+        return examples.rows(self.recipe.capacity, seed)
+
+    def batches(
+        self, examples: Examples, rows: list[list[int]], step: int | None, device: torch.device
+    ) -> Iterator[PackedBatch]:
+        """`step` is None in an evaluation."""
+        return (collate([examples[item] for item in row], device) for row in rows)
+
+
+def read_splits(
+    recipe: SftRecipe,
+    source: Source,
+    progress: Progress,
+    rewrite: Callable[[list[Path]], Rewrite] | None = None,
+) -> tuple[Examples, Examples]:
+    """The examples to train on, and those held out."""
+
+    def read(names: list[str], without: Examples | None = None) -> Examples:
+        taken = {path.resolve() for path in without.files} if without else set()
+        files = [path for path in find_files(names) if path.resolve() not in taken]
+        if not files:
+            raise InputError("eval_data names all the files of data. Hold some apart.")
+        examples = fitted_examples(
+            files,
+            source.tokenizer,
+            recipe.capacity,
+            source.context,
+            recipe.overlong,
+            progress,
+            columns=recipe.columns,
+            train_on=recipe.train_on,
+            template_arguments=recipe.template_arguments,
+            rewrite=rewrite and rewrite(files),
+        )
+        rows = source.config.get_text_config().vocab_size
+        if len(source.tokenizer) > rows and examples.tokens.max() >= rows:
+            raise InputError(
+                f"The data has token {examples.tokens.max()}, but {source.name} has embeddings "
+                f"for only {rows}. Resize them to fit its tokenizer."
+            )
+        return _scored_only(examples, ", ".join(names))
+
+    given = read(recipe.eval_data) if recipe.eval_data else None
+    train = read(recipe.data, without=given)
+    order = np.random.default_rng(0).permutation(len(given or train))
+    if given:
+        return train, given.select(order[: recipe.eval_examples])
+    held = min(recipe.eval_examples, int(len(train) * _HELD_OUT_SHARE))
+    return train.select(np.sort(order[held:])), train.select(order[:held])
 
 
 def seeded_steps(

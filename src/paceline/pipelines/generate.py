@@ -6,9 +6,11 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from paceline.pipelines.denoising import denoised, diffusion_checkpoint
 from paceline.pipelines.output import Optimized
 from paceline.pipelines.runner import EngineName, Runner
-from paceline.seqpack import Prompt
+from paceline.pipelines.source import DiffusionSource
+from paceline.seqpack import InputError, Prompt
 from paceline.specdecode import Completion, Decoding
 
 
@@ -32,18 +34,34 @@ def generate(
     seed: int | None = None,
     engine: EngineName = "auto",
     on_text: Callable[[str], object] | None = None,
+    on_canvas: Callable[[str, str], object] | None = None,
 ) -> Iterator[Answer]:
     """Yield each prompt's answer in order, from what `optimize` or `draft` wrote to `folder`.
 
-    `on_text` gets each new piece of the answer that is next to be yielded.
+    `on_text` gets each new piece of the answer that is next to be yielded. `folder` may also
+    hold a diffusion model, whose answers come whole. After each denoising step, `on_canvas` gets
+    the finished text and the guess at what follows.
     """
+    asked = [Prompt.from_text(p) if isinstance(p, str) else p for p in prompts]
+    if checkpoint := diffusion_checkpoint(folder):
+        if (temperature, top_k, top_p, engine) != (0, 0, 1, "auto"):
+            raise InputError(
+                "A diffusion model takes no temperature, top-k, top-p or engine. "
+                "Its sampler's schedule is in its generation_config.json."
+            )
+        source = DiffusionSource.open(checkpoint)
+        answers = denoised(source, asked, max_new_tokens, batch_size, seed, on_canvas)
+        for prompt, (text, token_ids) in zip(asked, answers, strict=True):
+            if on_text:
+                on_text(text)
+            yield Answer(prompt.text, text, token_ids)
+        return
     result, runner = Optimized.open(folder), Runner.of(engine)
     result = result if draft else result.guessing(0)
     guesses = result.deployment.most_guesses
     decoding = Decoding(
         max_new_tokens, temperature, guesses, batch_size, seed, top_k=top_k, top_p=top_p
     )
-    asked = [Prompt.from_text(p) if isinstance(p, str) else p for p in prompts]
     tokens = [result.source.encode(prompt) for prompt in asked]
     result.source.check_prompts(tokens)
     with runner.open(result) as opened:

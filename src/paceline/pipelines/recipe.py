@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from glob import escape, glob
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from yaml import YAMLError
 
+from paceline.diffusion import Settings
 from paceline.draft import Loss, Method
 from paceline.quant import FormatName, Scheme
 from paceline.seqpack import InputError, Overlong, TrainOn
@@ -51,6 +52,14 @@ class Quant(_Section):
     def _is_a_scheme(self) -> Self:
         _ = self.scheme  # It refuses settings that do not go together.
         return self
+
+
+class Shape(_Section):
+    """Of a DiffusionGemma that starts from random weights."""
+
+    layers: int = Field(6, ge=2, le=64)
+    width: int = Field(128, gt=0, le=4096, multiple_of=32)
+    canvas: int = Field(32, gt=0, le=1024)
 
 
 class _Recipe(_Section):
@@ -119,6 +128,14 @@ class DistillRecipe(SftRecipe):
         return self
 
 
+class DiffusionRecipe(SftRecipe):
+    kind: Literal["diffusion"] = "diffusion"  # type: ignore[assignment]
+    quant: None = None
+    loss: Settings = Settings()
+    shape: Shape | None = None
+    puzzles: int = Field(100_000, gt=0, le=10**7)
+
+
 class DraftSettings(_Stepping):
     """What recipes and commands say of a draft. None leaves it to the method or the device."""
 
@@ -143,6 +160,7 @@ _KINDS: dict[str, type[SftRecipe | DraftRecipe]] = {
     "sft": SftRecipe,
     "distill": DistillRecipe,
     "draft": DraftRecipe,
+    "diffusion": DiffusionRecipe,
 }
 
 
@@ -204,10 +222,14 @@ def _problem(error: Any, kind: type[BaseModel]) -> str:
         return f"{error['ctx']['error']}".rstrip(".") + "."
     if error["type"] == "missing":
         return f"The key {key} is missing."
-    if error["type"] == "extra_forbidden":
+    if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         known = list(kind.model_fields)
-        for section, fields in (("lora", Lora.model_fields), ("quant", Quant.model_fields)):
-            known += [f"{section}.{name}" for name in fields if section in kind.model_fields]
+        for section, field in kind.model_fields.items():
+            for part in {Lora, Quant, Shape, Settings} & {
+                field.annotation,
+                *get_args(field.annotation),
+            }:
+                known += [f"{section}.{name}" for name in part.__annotations__]
         [nearest] = get_close_matches(key.lower(), known, n=1, cutoff=0)
         return f"There is no key {key}. The nearest is {nearest}."
     return f"{key} is {error['input']!r}. {error['msg']}."

@@ -25,6 +25,7 @@ _LOGS = ("checkpoint.safetensors", "metrics.jsonl", "tensorboard")
 _EXPORTS = {
     "sft": ("model", "adapter", QUANTIZERS),
     "distill": ("model", QUANTIZERS),
+    "diffusion": ("model", "adapter"),
     "draft": ("draft", "target", ANSWERS),
 }
 

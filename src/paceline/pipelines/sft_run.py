@@ -1,10 +1,9 @@
-"""`paceline train` for an `sft` or a `distill` recipe."""
+"""`paceline train` for an `sft` or a `distill` recipe, and the run that `diffusion` shares."""
 
 import gc
 import logging
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from paceline import train as loop
@@ -37,11 +36,21 @@ class Trained:
 def run_sft(
     recipe: SftRecipe, source: Source, folder: RunFolder, overwrite: bool, progress: Progress
 ) -> Trained:
-    if (
-        source.base and recipe.lora and not recipe.quant
-    ):  # The new adapter would name a base that lacks the first.
-        raise InputError(f"{source.name} is an adapter. To add another, name the merged model.")
     feed = Feed.load(recipe, source, progress)
+    return fine_tune(feed, sft_objective, source, folder, overwrite, progress)
+
+
+def fine_tune(
+    feed: Feed,
+    objective: Objective[Any],
+    source: Source,
+    folder: RunFolder,
+    overwrite: bool,
+    progress: Progress,
+) -> Trained:
+    recipe = feed.recipe
+    if source.base and recipe.lora and not recipe.quant:  # It would name a base without the first.
+        raise InputError(f"{source.name} is an adapter. To add another, name the merged model.")
     folder.check([*feed.train.files, *feed.held_out.files])
     progress("Loading the model")
     trainee = Trainee.load(source, feed.recipe, available_device())
@@ -52,7 +61,6 @@ def run_sft(
         "eval_data": feed.held_out.digest,
     }
     with folder.claimed(identity, overwrite):
-        objective: Objective[Any] = sft_objective
         if recipe.quant:
             quantize_once(trainee.model.eval(), feed, source.stored_dtype, folder, progress)
             objective = choose_what_trains(trainee.model.train(), recipe)
@@ -63,7 +71,7 @@ def run_sft(
             trainee.model.eval()  # A distillation's teacher runs once more.
             del trainee
             gc.collect()
-            loss = _reloaded_loss(staging / "model", objective, feed)
+            loss = _reloaded_loss(source.open(staging / "model"), objective, feed)
     if loss is not None and loss > 1.02 * last.get("eval_loss", loss) + 0.01:
         _log.warning(
             "Rounding the export raised the held-out loss from %.4f to %.4f. Serve adapter/ on the "
@@ -75,8 +83,8 @@ def run_sft(
     return Trained(model, feed.total_steps, done, last.get("loss"), loss, *counts)
 
 
-def _reloaded_loss(folder: Path, objective: Objective[Any], feed: Feed) -> float | None:
-    model: Any = Source.open(folder).load_served()
+def _reloaded_loss(export: Source, objective: Objective[Any], feed: Feed) -> float | None:
+    model: Any = export.load_served()
     if not feed.held_out:
         return None
     model = on_device(model, available_device())
@@ -92,8 +100,9 @@ def _fit(
     done = folder.resume(model, optimizer, total)
 
     def evaluation(name: str) -> dict[str, float]:
-        batches = feed.evaluation(model.device)
-        return {name: loop.evaluate(model, objective, batches)} if feed.held_out else {}
+        if not feed.held_out:
+            return {}
+        return {name: loop.evaluate(model, objective, feed.evaluation(model.device))}
 
     warmup = total // 20 if recipe.warmup_steps is None else recipe.warmup_steps
     schedule = loop.Schedule(total, warmup_steps=max(warmup, 1))
@@ -103,7 +112,7 @@ def _fit(
     with closing(loop.MetricsLog(folder.path, done)) as log:
         figures = {} if done else evaluation("initial_eval_loss")
         for step in steps if done < total else ():
-            figures |= step.figures
+            figures |= step.figures | step.metrics
             if step.step == total or not step.step % recipe.eval_every:
                 figures |= evaluation("eval_loss")
             log.write(step.step, figures)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from huggingface_hub import snapshot_download
@@ -14,6 +14,7 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     CompressedTensorsConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -27,6 +28,7 @@ from paceline.quant import check_export, load_quantized, own_format, save_quanti
 from paceline.seqpack import InputError, Prompt
 from paceline.specdecode import EmbeddedEngine, check_prompts, check_supported
 
+DIFFUSION_GEMMA = "diffusion_gemma"
 _WEIGHTS = "model*.safetensors"
 _COMPRESSED = "compressed-tensors"
 
@@ -39,9 +41,10 @@ class Source:
     context: int | None
     base: str | None = None  # the model that `name` adapts, if it is a LoRA adapter
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    _maker: ClassVar[Any] = AutoModelForCausalLM
 
     @classmethod
-    def open(cls, model: str | Path) -> "Source":
+    def open(cls, model: str | Path) -> Self:
         """Read a model's config and tokenizer, but not its weights."""
         with reading(model) as name:
             if base_name := adapter_base(Path(name)):
@@ -51,12 +54,20 @@ class Source:
                     f"{model} has no config.json. Name a transformers checkpoint's folder."
                 )
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise InputError(f"{model} is a {config.model_type} model, which does not write text.")
+        cls._check_kind(config, model)
         return cls(name, config, *open_tokenizer(model))
 
+    @staticmethod
+    def _check_kind(config: PreTrainedConfig, model: str | Path) -> None:
+        if config.model_type == DIFFUSION_GEMMA:
+            raise InputError(
+                f"{model} is a diffusion model. Only `generate` and a `diffusion` recipe take it."
+            )
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(f"{model} is a {config.model_type} model, which does not write text.")
+
     @classmethod
-    def _open_adapter(cls, name: str, base_name: str) -> "Source":
+    def _open_adapter(cls, name: str, base_name: str) -> Self:
         try:
             if Path(base_name, "adapter_config.json").exists():
                 raise InputError(f"{base_name} holds an adapter too. Merge that one first.")
@@ -79,7 +90,7 @@ class Source:
     def stored_dtype(self) -> torch.dtype:
         return self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
 
-    def unquantized(self) -> "Source":
+    def unquantized(self) -> Self:
         if self.quantization:
             raise InputError(
                 f"{self.name} is already quantized. Name the model that it was made from."
@@ -109,7 +120,7 @@ class Source:
     @property
     def parameters(self) -> int:
         with torch.device("meta"):
-            return int(AutoModelForCausalLM.from_config(self.config).num_parameters())
+            return int(self._maker.from_config(self.config).num_parameters())
 
     def download(self) -> Path:
         folder = name = self.base or self.name
@@ -128,7 +139,7 @@ class Source:
         if self.quantization:
             options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
         with self._loading():
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = self._maker.from_pretrained(
                 self.base or self.name, dtype=dtype, output_loading_info=True, **options
             )
             model, info = loaded
@@ -187,3 +198,12 @@ class Source:
         self.tokenizer.save_pretrained(folder)
         for path in self.download().glob("*processor_config.json"):  # for multimodal models
             shutil.copyfile(path, folder / path.name)
+
+
+class DiffusionSource(Source):
+    _maker = AutoModelForImageTextToText
+
+    @staticmethod
+    def _check_kind(config: PreTrainedConfig, model: str | Path) -> None:
+        if config.model_type != DIFFUSION_GEMMA:
+            raise InputError(f"{model} is a {config.model_type} model, not a DiffusionGemma.")

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from paceline.pipelines.diffusion_run import run_diffusion
 from paceline.pipelines.draft_run import run_draft
 from paceline.pipelines.machine import explaining_failures
 from paceline.pipelines.progress import Progress, silent
-from paceline.pipelines.recipe import DraftRecipe, SftRecipe, read_recipe
+from paceline.pipelines.recipe import DiffusionRecipe, DraftRecipe, SftRecipe, read_recipe
 from paceline.pipelines.run_folder import RunFolder
 from paceline.pipelines.sft_run import run_sft
 from paceline.pipelines.source import Source
@@ -19,6 +20,7 @@ _SAVING_MEMORY = {
     "distill": "Set activation_checkpointing=true, or lower capacity or quant.calibration_tokens.",
     "draft": "Lower the capacity, or name a quantized model.",
 }
+_SAVING_MEMORY["diffusion"] = _SAVING_MEMORY["sft"]
 
 
 def train(
@@ -31,7 +33,7 @@ def train(
 ) -> Any:
     """Run a recipe, or go on with it from the checkpoint in `out`. `overrides` apply to a file.
 
-    Returns a `Trained` or a `TrainedDraft`, by the recipe's kind.
+    Returns a `Trained`, a `TrainedDiffusion` or a `TrainedDraft`, by the recipe's kind.
     """
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("`paceline train` runs in one process. Start it without torchrun.")
@@ -40,12 +42,14 @@ def train(
     elif overrides:
         raise InputError("Overrides apply to a recipe's file. Set them on the object instead.")
     folder = RunFolder(Path(out).expanduser().resolve(), recipe.kind)
-    source = Source.open(recipe.model)
-    folder.check(source.inputs)
     for name in [*recipe.data, *(getattr(recipe, "eval_data", None) or ())]:
         if folder.path.is_relative_to(os.path.realpath(os.path.expanduser(name))):  # noqa: PTH111
             raise InputError(f"The run's own files would count as data. Put --out outside {name}.")
     with explaining_failures("Lower learning_rate, and start again.", _SAVING_MEMORY[recipe.kind]):
+        if isinstance(recipe, DiffusionRecipe):
+            return run_diffusion(recipe, folder, overwrite, progress)
+        source = Source.open(recipe.model)
+        folder.check(source.inputs)
         if isinstance(recipe, DraftRecipe):
             return run_draft(recipe, source, folder, overwrite, progress)
         return run_sft(recipe, source.unquantized(), folder, overwrite, progress)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from paceline.pipelines.recipe import DistillRecipe, Lora, SftRecipe
+from paceline.diffusion import check_trainable, lora_targets
+from paceline.pipelines.recipe import DiffusionRecipe, DistillRecipe, Lora, SftRecipe
 from paceline.pipelines.run_folder import fingerprint
 from paceline.pipelines.source import Source
 from paceline.quant import optimizer_for
@@ -28,9 +29,13 @@ class Trainee:
         source.download()
         model: Any = source.load(torch.float32 if recipe.trains_all else compute_dtype(device))
         started_from = fingerprint(model.parameters())
-        check_packed_logits(model.to(device).eval())
+        model.to(device).eval()
+        diffuses = isinstance(recipe, DiffusionRecipe)
+        check_trainable(model) if diffuses else check_packed_logits(model)
         torch.manual_seed(recipe.seed)
-        adapters = _with_lora(model, recipe.lora) if recipe.lora and not recipe.quant else None
+        adapters = (
+            _with_lora(model, recipe.lora, diffuses) if recipe.lora and not recipe.quant else None
+        )
         if recipe.trains_all and not recipe.quant:
             model.requires_grad_(True)
         if recipe.activation_checkpointing:
@@ -62,7 +67,7 @@ class Trainee:
         self.source.save(model.to(compute_dtype(model.device)), folder / "model")
 
 
-def _with_lora(model: PreTrainedModel, lora: Lora) -> Any:
+def _with_lora(model: PreTrainedModel, lora: Lora, diffuses: bool) -> Any:
     from peft import LoraConfig, get_peft_model
 
     names = {name for name, _ in model.named_modules()}
@@ -70,11 +75,13 @@ def _with_lora(model: PreTrainedModel, lora: Lora) -> Any:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             raise InputError(f"lora.targets has {target}, but the model has no layer of that name.")
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=None if diffuses else "CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
-        target_modules=lora.targets or "all-linear",
+        target_modules=lora_targets(model, lora.targets)
+        if diffuses
+        else lora.targets or "all-linear",
     )
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     try:

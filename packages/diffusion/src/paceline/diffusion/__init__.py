@@ -2,10 +2,12 @@
 
 from paceline.diffusion.adapters import lora_targets
 from paceline.diffusion.batch import CanvasBatch
-from paceline.diffusion.collator import CanvasCollator, ImageExample
+from paceline.diffusion.collator import CanvasCollator, ImageExample, canvas_spans
 from paceline.diffusion.corruption import corrupt_canvas, noise_seed
+from paceline.diffusion.hooks import check_trainable
 from paceline.diffusion.images import Images
 from paceline.diffusion.objective import diffusion_objective
+from paceline.diffusion.sampling import sample
 from paceline.diffusion.settings import Settings
 from paceline.diffusion.step import forward_step, get_batch_from_iterator, next_microbatch_index
 from paceline.diffusion.step_loss import NonFiniteLoss, diffusion_loss_function
@@ -19,6 +21,8 @@ __all__ = [
     "NonFiniteLoss",
     "Settings",
     "Variant",
+    "canvas_spans",
+    "check_trainable",
     "corrupt_canvas",
     "diffusion_loss_function",
     "diffusion_objective",
@@ -27,4 +31,5 @@ __all__ = [
     "lora_targets",
     "next_microbatch_index",
     "noise_seed",
+    "sample",
 ]

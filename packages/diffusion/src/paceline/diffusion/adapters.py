@@ -19,6 +19,8 @@ def lora_targets(model: Any, endings: Sequence[str] | None = None) -> list[str]:
     linear = [name for name, layer in layers if isinstance(layer, nn.Linear)]
     for ending in endings or ():
         if not any(f".{name}".endswith(f".{ending}") for name in linear):
-            raise InputError(f"lora.targets has {ending}, but the decoder has no such linear layer.")
+            raise InputError(
+                f"lora.targets has {ending}, but the decoder has no such linear layer."
+            )
     wanted = tuple(f".{ending}" for ending in endings or _DEFAULT)
     return [name for name in linear if f".{name}".endswith(wanted)]

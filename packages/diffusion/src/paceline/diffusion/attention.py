@@ -20,6 +20,22 @@ def text_mask(places: Tensor, blocks: Tensor | None, window: int | None) -> Tens
     return seen if blocks is None else seen | (blocks[..., None] == blocks[..., None, :])
 
 
+def joint_mask(batch: CanvasBatch, tokens: int, canvases: int, window: int | None) -> Tensor:
+    """Who sees whom among the batch's first `tokens`, followed by its first `canvases`."""
+    device, length = batch.xt.device, batch.xt.shape[1]
+    places = torch.arange(tokens, device=device)
+    starts = places - batch.position_ids[:tokens]
+    blocks = None if batch.image_blocks is None else batch.image_blocks[:tokens]
+    seen = torch.zeros(2 * [tokens + canvases * length], dtype=torch.bool, device=device)
+    seen[:tokens, :tokens] = text_mask(places, blocks, window) & (starts[:, None] == starts)
+    for number, context in enumerate(batch.contexts[:canvases]):
+        own = slice(tokens + number * length, tokens + (number + 1) * length)
+        before = within_window(context, window)
+        for keys in (slice(before.start, before.stop), own):
+            seen[own, keys].fill_(True)
+    return seen
+
+
 def text_attention(
     q: Tensor, k: Tensor, v: Tensor, batch: CanvasBatch, window: int | None, scale: float
 ) -> Tensor:
@@ -27,7 +43,9 @@ def text_attention(
     if q.is_cuda and batch.image_blocks is None:
         return packed_attention(q, k, v, batch.lengths, scale=scale, window=window)
     # A GPU's kernels for masks take no grouped heads.
-    k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1).flatten(1, 2) for x in (k, v))
+    k, v = (
+        x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1).flatten(1, 2) for x in (k, v)
+    )
     runs, outputs, start = _runs(batch.lengths), [], 0
     sizes = [count * length for count, length in runs]
     for shape, *parts in zip(runs, *(x.split(sizes) for x in (q, k, v)), strict=True):
@@ -43,7 +61,7 @@ def text_attention(
 
 @dataclass(frozen=True)
 class Sight:
-    """What each canvas sees in one kind of layer. All its tokens see the same, so no mask is used."""
+    """What each canvas sees in one kind of layer. All its tokens see the same: there is no mask."""
 
     index: Tensor  # of each canvas's keys in turn, among the text's followed by the canvases'
     runs: list[tuple[int, int]]  # so many neighbouring canvases have so many keys each
@@ -56,7 +74,11 @@ class Sight:
         seen = [within_window(context, window) for context in batch.contexts[:canvases]]
         own = text + np.arange(canvases * length).reshape(canvases, length)
         index = np.concatenate(
-            [x for r, keys in zip(seen, own, strict=True) for x in (np.arange(r.start, r.stop), keys)]
+            [
+                x
+                for r, keys in zip(seen, own, strict=True)
+                for x in (np.arange(r.start, r.stop), keys)
+            ]
         )
         moved = torch.from_numpy(index).to(batch.xt.device, non_blocking=True)
         return cls(moved, _runs([len(context) + length for context in seen]), length)

@@ -26,7 +26,7 @@ def boosted_cross_entropy(
     """
     gradients, terms = Gradients(hidden, head), torch.empty_like(weights)
     with torch.no_grad():
-        for rows, logits in logit_chunks(hidden, gradients.head, chunk_size(hidden, head)):
+        for rows, logits in logit_chunks(hidden, gradients.head, _chunk_rows(hidden, head)):
             slope, chosen = gradients.slope(logits), targets[rows, None]
             logits.scatter_add_(1, observed[rows, None], boosts[rows, None].to(logits.dtype))
             picked = torch.log_softmax(logits, 1, out=logits).gather(1, chosen)
@@ -34,6 +34,7 @@ def boosted_cross_entropy(
             if gradients.wanted:
                 by_logit = _probabilities_(logits).scatter_(1, chosen, picked.expm1())
                 gradients.add(rows, by_logit, weights[rows], slope)
+            del slope  # or it would live beside the next
     return gradients.attach((terms * weights).sum()), terms
 
 
@@ -66,8 +67,14 @@ class _Expected(torch.autograd.Function):
         return gradients.sums[1], None, None
 
 
+def _chunk_rows(hidden: Tensor, head: Head) -> int:
+    """Large chunks pay only for a trained head, whose whole gradient is updated after each."""
+    rows = chunk_size(hidden, head)
+    return rows if head.weight.requires_grad else min(rows, max(2**26 // len(head.weight), 1))
+
+
 def _probability_chunks(hidden: Tensor, head: Head) -> Iterator[tuple[slice, Tensor]]:
-    for rows, logits in logit_chunks(hidden, head, chunk_size(hidden, head)):
+    for rows, logits in logit_chunks(hidden, head, _chunk_rows(hidden, head)):
         yield rows, _probabilities_(torch.log_softmax(logits, 1, out=logits))
 
 

@@ -12,19 +12,24 @@ _NAME = "paceline_canvases"
 
 
 def prepare(model: Any) -> None:
-    """Let the layers take a function in place of a mask. Other calls, such as `generate`, use SDPA."""
+    """Let the layers take a function in place of a mask. Other calls, as `generate`, use SDPA."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ExpertsInterface
     from transformers.masking_utils import sdpa_mask
 
     if (text := model.config.text_config)._attn_implementation == _NAME:
         return
-    if obstacle := _obstacle(model):
-        raise InputError(f"This DiffusionGemma cannot be trained: {obstacle}.")
+    check_trainable(model)
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, sdpa_mask)
     ExpertsInterface.register(_NAME, _experts)
     text._attn_implementation = text._experts_implementation = _NAME
+
+
+def check_trainable(model: Any) -> None:
+    """Refuse a model whose loss in one pass would not be its own."""
+    if obstacle := _obstacle(model):
+        raise InputError(f"This DiffusionGemma cannot be trained: {obstacle}.")
 
 
 def _obstacle(model: Any) -> str | None:
@@ -35,7 +40,7 @@ def _obstacle(model: Any) -> str | None:
         return "its encoder is not causal, so a canvas would see its own answer"
     if text.attention_dropout or text.attention_bias:
         return "its attention has dropout or biases"
-    if text._attn_implementation != "sdpa":
+    if text._attn_implementation not in ("sdpa", _NAME):
         return f"it was loaded with {text._attn_implementation} attention, not sdpa"
     if encoder.norm.weight is not decoder.norm.weight:
         return "its encoder and its decoder do not share their weights"

@@ -40,7 +40,9 @@ def canvas_loss(text: Tensor, canvases: Tensor, head: Head, batch: CanvasBatch) 
         torch.cat([canvases, text[batch.scored - 1]]) if len(batch.scored) else canvases,
         head,
         torch.cat([batch.x0.flatten(), batch.targets]),
-        torch.cat([settings.decoder_loss_weight * by_time, settings.encoder_loss_weight * by_share]),
+        torch.cat(
+            [settings.decoder_loss_weight * by_time, settings.encoder_loss_weight * by_share]
+        ),
         torch.cat([batch.xt.flatten(), batch.targets]),
         boosts,
     )

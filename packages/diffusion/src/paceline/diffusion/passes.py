@@ -73,7 +73,9 @@ def _encode(model: Any, batch: CanvasBatch) -> tuple[Tensor, list[tuple[Tensor, 
     readers = [_Reading(batch, layer.self_attn.sliding_window, memory) for layer in decoder.layers]
     states = _run(decoder, hidden, batch.position_ids, readers)
     if decoder.is_activation_checkpointing and states.requires_grad > memory[-1][0].requires_grad:
-        raise InputError("Reentrant checkpointing loses the text's gradient. Set use_reentrant=False.")
+        raise InputError(
+            "Reentrant checkpointing loses the text's gradient. Set use_reentrant=False."
+        )
     return states, memory
 
 

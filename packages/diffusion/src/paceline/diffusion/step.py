@@ -42,7 +42,7 @@ def forward_step(
 ) -> tuple[tuple[Tensor, ...], partial[Any]]:
     """Corrupt the next batch's canvas and run `model`. Returns the output and its loss function.
 
-    `state` is Bridge's `GlobalState`. The settings are the `diffusion_*` fields of the model's config.
+    `state` is Bridge's `GlobalState`. The settings are the `diffusion_*` fields of `model.config`.
     """
     config = _wrapped(model, "config")
     if getattr(config, "context_parallel_size", 1) > 1:

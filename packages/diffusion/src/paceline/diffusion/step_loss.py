@@ -58,7 +58,9 @@ def diffusion_loss_function(
     logits, x0, xt, t, mask, encoder_loss = (*output_tensor, None)[:6]
     logits, mask = logits[..., :vocab_size].float(), mask.float()
     if (boost := observed_boost(variant, t, vocab_size)) is not None:
-        logits = logits.scatter_add(2, xt[..., None], boost.float()[:, None, None].expand(*xt.shape, 1))
+        logits = logits.scatter_add(
+            2, xt[..., None], boost.float()[:, None, None].expand(*xt.shape, 1)
+        )
     terms = F.cross_entropy(logits.flatten(0, 1), x0.flatten(), reduction="none").view_as(x0)
     means = (terms * mask).sum(1) / mask.sum(1).clamp(min=1)
     decoder_sum = (time_weight(variant, t, diffusion_weight_clip) * means).sum()

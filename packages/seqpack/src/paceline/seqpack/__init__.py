@@ -6,6 +6,7 @@ from paceline.seqpack.collator import PackingCollator
 from paceline.seqpack.data.cache import load_examples
 from paceline.seqpack.data.examples import Examples, Overlong
 from paceline.seqpack.data.prompts import Prompt, read_prompts, stream_prompts
+from paceline.seqpack.data.rows import Rewrite
 from paceline.seqpack.data.sources import Data, find_files
 from paceline.seqpack.data.tokenizing import TrainOn
 from paceline.seqpack.errors import InputError
@@ -47,6 +48,7 @@ __all__ = [
     "PackingCollator",
     "Plan",
     "Prompt",
+    "Rewrite",
     "ThdBatch",
     "TrainOn",
     "attention_cost",

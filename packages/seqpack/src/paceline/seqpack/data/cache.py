@@ -17,7 +17,7 @@ from platformdirs import user_cache_path
 
 from paceline.seqpack.data.examples import Examples
 from paceline.seqpack.data.files import kind_of
-from paceline.seqpack.data.rows import read_samples
+from paceline.seqpack.data.rows import Rewrite, read_samples
 from paceline.seqpack.data.sources import Data, find_files
 from paceline.seqpack.data.template import ChatTemplate
 from paceline.seqpack.data.tokenizing import TrainOn, tokenize
@@ -40,6 +40,7 @@ def load_examples(
     template_arguments: Mapping[str, Any] | None = None,
     cache: str | Path | None = None,
     on_rows: Callable[[int], object] | None = None,
+    rewrite: Rewrite | None = None,
 ) -> Examples:
     """Read and tokenize files, folders, globs or Hub datasets, unless that is in the cache.
 
@@ -52,18 +53,19 @@ def load_examples(
         raise InputError("The model needs a tokenizer.json, to place the loss mask.")
     files, columns = find_files(data), columns or {}
     root = Path(cache or os.environ.get("PACELINE_CACHE") or user_cache_path("paceline"), "tokens")
-    folder = root / _key(files, tokenizer, [columns, train_on, template_arguments or {}])
+    outside = rewrite.key if rewrite else ""
+    folder = root / _key(files, tokenizer, [columns, train_on, template_arguments or {}, outside])
     if (examples := _open(folder, files)) is not None:
         return examples
 
     notes: Counter[str] = Counter()
-    samples = read_samples(files, columns, notes)
+    samples = read_samples(files, columns, notes, rewrite)
     tokens = tokenize(samples, ChatTemplate(tokenizer, template_arguments), train_on, notes)
     try:
         root.mkdir(parents=True, exist_ok=True)
         # Only its owner can read a temporary folder, and it keeps that mode as it is moved.
         with tempfile.TemporaryDirectory(dir=root, prefix=".partial-") as partial:
-            _write(Path(partial), tokens, notes, on_rows)
+            _write(Path(partial), tokens, notes, on_rows, outside)
             if _open(folder, files) is None:  # Another process may have been faster.
                 shutil.rmtree(folder, ignore_errors=True)
                 Path(partial).rename(folder)
@@ -106,8 +108,9 @@ def _write(
     rows: Iterable[Tokens],
     notes: Counter[str],
     on_rows: Callable[[int], object] | None,
+    outside: str,
 ) -> None:
-    count, digest = 0, hashlib.sha256()
+    count, digest = 0, hashlib.sha256(outside.encode())
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
         for count, row in enumerate(rows, 1):

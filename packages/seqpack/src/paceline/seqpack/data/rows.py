@@ -1,7 +1,7 @@
 """Recognizing a row's shape."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -66,25 +66,37 @@ class Document:
 Sample = Conversation | Document | Tokens
 
 
+@dataclass(frozen=True)
+class Rewrite:
+    """A change to each row, before its shape is recognized."""
+
+    apply: Callable[[Any, Path, str], Any]  # takes a row, its file, and the words for its place
+    key: str  # a digest of what the examples depend on, beside the files
+
+
 def read_samples(
-    files: Iterable[Path], columns: Mapping[str, str], notes: Counter[str]
+    files: Iterable[Path],
+    columns: Mapping[str, str],
+    notes: Counter[str],
+    rewrite: Rewrite | None = None,
 ) -> Iterator[Sample]:
     """`columns` maps fields to the files' own names. `notes` counts what is left out."""
     if unknown := [name for name in columns if name not in FIELDS]:
         raise InputError(f"There is no field {unknown[0]!r}. Map one of: {', '.join(FIELDS)}.")
-    unseen = {_plain(column) for column in columns.values()}
+    unseen = {plain_name(column) for column in columns.values()}
     for path in files:
         for origin, row in read_file(path):
+            row = rewrite.apply(row, path, origin) if rewrite else row
             if not isinstance(row, dict):
                 raise InputError(f"{origin} has no fields. Each row must be an object.")
-            named = {_plain(name): value for name, value in row.items()}
+            named = {plain_name(name): value for name, value in row.items()}
             if len(named) < len(row):
                 raise InputError(f"{origin} has columns that differ only in case: {list(row)}.")
             unseen -= named.keys()
             shape, fields = _fields(named, columns, notes)
             if shape:
                 yield _sample(shape, fields, origin, notes)
-            elif _plain(columns.get("text", "text")) in named and fields.keys() <= {"category"}:
+            elif plain_name(columns.get("text", "text")) in named and fields.keys() <= {"category"}:
                 notes["Rows of empty text, left out"] += 1
             else:
                 raise InputError(
@@ -97,7 +109,7 @@ def read_samples(
         raise InputError(f"No row has the column {min(unseen)!r}. The last has {list(row)}.")
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 
@@ -106,7 +118,7 @@ def _fields(
 ) -> tuple[str | None, dict[str, Any]]:
     """The row's shape, and the value of each field that is not blank."""
     filled = {name for name, value in row.items() if not is_blank(value)}
-    mapped = {name: _plain(column) for name, column in columns.items()}
+    mapped = {name: plain_name(column) for name, column in columns.items()}
     free = filled - set(mapped.values())
     known = [
         (name, alias) for name, aliases in FIELDS.items() for alias in aliases if alias in free
