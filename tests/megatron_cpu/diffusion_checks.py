@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import no_gpu
 import pytest
@@ -17,6 +17,9 @@ import tiny_diffusion as tiny
 from paceline import diffusion
 
 no_gpu.install()
+# The experts' dispatcher copies its counts on a stream of its own.
+torch.cuda.Stream = torch.cuda.stream = torch.cuda.current_stream = MagicMock()
+torch.Tensor.record_stream = Mock()
 
 from megatron.core.extensions import transformer_engine  # noqa: E402
 

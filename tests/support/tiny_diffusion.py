@@ -4,13 +4,23 @@ import math
 
 import torch
 import torch.nn.functional as F
-from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion, DynamicCache
+from transformers import (
+    DiffusionGemmaConfig,
+    DiffusionGemmaForBlockDiffusion,
+    DynamicCache,
+    Gemma4ImageProcessorPil,
+)
 
+import tiny
 from paceline.diffusion import CanvasCollator, ImageExample, Images, Settings
 from paceline.seqpack import Example
 
 EOS, OPEN_IMAGE, IMAGE, CLOSE_IMAGE, VOCABULARY = 257, 258, 259, 260, 264
 LENGTH, WINDOW = 8, 12
+_PARTS = (
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{{ p.text | trim if p.type == 'text' else '[<|image|>]' }}{% endfor %}{% endif %}"
+)
 
 
 def config(canvas_length=LENGTH, **changes):
@@ -68,6 +78,19 @@ def model(**changes):
             for layer in twins:
                 layer.layer_scalar.fill_(1 - number / 8)
     return made.train()
+
+
+def save(folder, **changes):
+    """With a tokenizer, and what reads images. Its template sets them apart, as Gemma's may."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<|image>", "<|image|>", "<image|>"], special_tokens=True)
+    tokenizer.chat_template = tokenizer.chat_template.replace("{{ m.content }}", _PARTS)
+    processor = Gemma4ImageProcessorPil(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70)
+    made = model(**changes)
+    made.generation_config.update(max_denoising_steps=3, eos_token_id=EOS)
+    for part in (made, tokenizer, processor):
+        part.save_pretrained(folder)
+    return folder
 
 
 def example(*turns, seed=0):

@@ -18,6 +18,7 @@ from paceline.cli.options import (
     BatchSize,
     Columns,
     EngineName,
+    Folder,
     Json,
     Limit,
     MaxNewTokens,
@@ -44,7 +45,7 @@ def generate(
     engine: EngineName = "auto",
     as_json: Json = False,
 ) -> None:
-    """Stream the answer to PROMPT, or answer the prompts in --data. DIR may be a diffusion model."""
+    """Stream the answer to PROMPT, or answer those in --data, with a draft or by diffusion."""
     if (prompt is None) == (data is None):
         raise typer.BadParameter("give either a PROMPT or --data.")
     with running() as stdout, closing(CanvasDisplay()) as canvas:

@@ -52,7 +52,7 @@ def noise_seed(*, seed: int, mode: str, step: int, microbatch: int, dp_rank: int
     """A seed in [0, 2**63) for one microbatch of one data-parallel rank.
 
     >>> noise_seed(seed=0, mode="train", step=0, microbatch=0, dp_rank=0)
-    0
+    47565110613876767
     """
     return hashed_seed(mode, seed, step, microbatch, dp_rank)
 
