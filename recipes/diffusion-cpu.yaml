@@ -6,8 +6,8 @@ shape:
   width: 128
   canvas: 17  # a solution and its end token
 data: sudoku:4x4
-puzzles: 50000
-steps: 1600
+puzzles: 40000
+steps: 1200
 seed: 0
 capacity: 1664  # 32 puzzles
 loss:

@@ -17,6 +17,7 @@ import tiny
 import tiny_diffusion
 from invoking import assert_refused, paceline
 from paceline import pipelines
+from paceline.cli.canvas_display import CanvasDisplay
 from paceline.diffusion import diffusion_objective
 from paceline.pipelines import diffusion_run
 from paceline.pipelines.canvas_feeding import CanvasFeed
@@ -156,7 +157,7 @@ def test_each_way_to_give_images_has_the_processors_pixels_and_the_templates_tex
         if form == "tag":
             return {"prompt": "See" + "<image>" * len(paths), "answer": "Noise.", "images": names}
         if form == "path":
-            return chat("See ", *({"type": "image", "image": name} for name in names))
+            return chat("See " if paths else "See", *({"type": "image", "image": name} for name in names))
         if form == "data":
             urls = [f"data:image/png;base64,{base64.b64encode(x).decode()}" for x in files]
             return chat("See", *({"type": "image_url", "image_url": {"url": u}} for u in urls))
@@ -165,8 +166,10 @@ def test_each_way_to_give_images_has_the_processors_pixels_and_the_templates_tex
 
     shown = [[wide] * 4, [tall], [], [wide, tall]]  # The first is too long, and is left out.
     rows = [row(*paths) for paths in shown]
-    pq.write_table(pa.Table.from_pylist(rows), folder / name) if form == "parquet" else None
-    write(folder / "train.jsonl", rows)
+    if form == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), folder / name)
+    else:
+        write(folder / name, rows)
     data, tokenizer = (
         feed(recipe, f"data={folder / name}"),
         AutoTokenizer.from_pretrained(folder / "model"),
@@ -223,9 +226,9 @@ def test_generate_gives_transformers_answer_and_draws_its_canvas_only_in_a_termi
     model = recipe.parent / "model"
     stock, tokenizer = DiffusionGemmaForBlockDiffusion.from_pretrained(model), tiny.tokenizer()
     ids = tokenizer("<|start|>user\nHi<|end|><|start|>assistant\n", return_tensors="pt").input_ids
-    torch.manual_seed(5)
+    torch.manual_seed(6)
     expected = stock.generate(ids, max_new_tokens=16).sequences[0, ids.shape[1] :].tolist()
-    asking = ["Hi", "--seed", 5, "--max-new-tokens", 16]
+    asking = ["Hi", "--seed", 6, "--max-new-tokens", 16]
     answer = json.loads(paceline("generate", recipe.parent, *asking, "--json").stdout)
     assert answer["token_ids"] == expected
     plain = paceline("generate", model, *asking)
@@ -239,8 +242,6 @@ def test_generate_gives_transformers_answer_and_draws_its_canvas_only_in_a_termi
 
 
 def test_the_canvas_shows_escapes_and_markup_as_text(capsys, monkeypatch):
-    from paceline.cli.canvas_display import CanvasDisplay
-
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     canvas = CanvasDisplay()

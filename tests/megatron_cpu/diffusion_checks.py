@@ -19,9 +19,10 @@ from paceline import diffusion
 no_gpu.install()
 # The experts' dispatcher copies its counts on a stream of its own.
 torch.cuda.Stream = torch.cuda.stream = torch.cuda.current_stream = MagicMock()
-torch.Tensor.record_stream = Mock()
+torch.cuda.current_device = lambda: "cpu"  # Backward passes ask for it too.
 
 from megatron.core.extensions import transformer_engine  # noqa: E402
+from megatron.core.transformer.moe import token_dispatcher  # noqa: E402
 
 
 class MaskedAttention(torch.nn.Module):
@@ -38,6 +39,9 @@ class MaskedAttention(torch.nn.Module):
 
 
 transformer_engine.TEDotProductAttention = MaskedAttention
+token_dispatcher.maybe_move_tensor_to_cpu = lambda x, as_numpy=False, **_: (
+    x.tolist() if as_numpy and x is not None else x
+)
 
 from megatron.bridge.models.diffusion_gemma import DiffusionGemmaBridge  # noqa: E402
 from megatron.bridge.models.diffusion_gemma import diffusion_gemma_step as bridge  # noqa: E402
