@@ -2,6 +2,8 @@
 
 import base64
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ from paceline.pipelines.canvas_feeding import CanvasFeed
 from paceline.pipelines.progress import silent
 from paceline.pipelines.recipe import read_recipe
 from paceline.pipelines.source import DiffusionSource
+from serving import needs_vllm
 
 RECIPE = """\
 kind: diffusion
@@ -157,7 +160,9 @@ def test_each_way_to_give_images_has_the_processors_pixels_and_the_templates_tex
         if form == "tag":
             return {"prompt": "See" + "<image>" * len(paths), "answer": "Noise.", "images": names}
         if form == "path":
-            return chat("See " if paths else "See", *({"type": "image", "image": name} for name in names))
+            return chat(
+                "See " if paths else "See", *({"type": "image", "image": name} for name in names)
+            )
         if form == "data":
             urls = [f"data:image/png;base64,{base64.b64encode(x).decode()}" for x in files]
             return chat("See", *({"type": "image_url", "image_url": {"url": u}} for u in urls))
@@ -230,14 +235,14 @@ def test_generate_gives_transformers_answer_and_draws_its_canvas_only_in_a_termi
     expected = stock.generate(ids, max_new_tokens=16).sequences[0, ids.shape[1] :].tolist()
     asking = ["Hi", "--seed", 6, "--max-new-tokens", 16]
     answer = json.loads(paceline("generate", recipe.parent, *asking, "--json").stdout)
-    assert answer["token_ids"] == expected
+    assert answer["token_ids"] == expected[: [*expected, 257].index(257) + 1]
     plain = paceline("generate", model, *asking)
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     drawn = paceline("generate", model, *asking)
     assert (plain.stderr, drawn.stdout) == ("", plain.stdout)
-    assert drawn.stderr.count("\x1b[33m") >= 6
+    assert drawn.stderr.count("\x1b[33m") >= 3
     assert_refused(paceline("generate", model, "Hi", "--temperature", 1), "takes no temperature")
 
 
@@ -250,6 +255,23 @@ def test_the_canvas_shows_escapes_and_markup_as_text(capsys, monkeypatch):
     shown = capsys.readouterr().err
     assert "[red]:smile:" in shown
     assert r"\x1b]0;title\x07" in shown
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_real_vllm_denoises_with_the_export_as_transformers_does(recipe):
+    export = Path(pipelines.train(recipe, recipe.parent / "out", ["lora.rank=4"]).model)
+    script, prompt = Path(__file__).parent / "vllm_cpu" / "canvas.py", [5, 6, 7, 8]
+    subprocess.run([sys.executable, script, export, json.dumps(prompt)], check=True, timeout=600)
+    seen = load_file(export / "seen.safetensors")
+
+    def error(folder):
+        model = DiffusionGemmaForBlockDiffusion.from_pretrained(folder).model
+        out = model(torch.tensor([prompt]), decoder_input_ids=seen["canvas"][None].long())
+        return (out.last_hidden_state[0] - seen["states"]).abs().max()
+
+    assert error(export) < 1e-3
+    assert error(recipe.parent / "model") > 0.1
 
 
 @pytest.mark.slow

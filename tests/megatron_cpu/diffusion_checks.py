@@ -19,7 +19,8 @@ from paceline import diffusion
 no_gpu.install()
 # The experts' dispatcher copies its counts on a stream of its own.
 torch.cuda.Stream = torch.cuda.stream = torch.cuda.current_stream = MagicMock()
-torch.cuda.current_device = lambda: "cpu"  # Backward passes ask for it too.
+# In a backward pass, nothing turns device 0 into the CPU.
+torch.cuda.current_device = lambda: "cpu" if torch._C._current_graph_task_id() >= 0 else 0
 
 from megatron.core.extensions import transformer_engine  # noqa: E402
 from megatron.core.transformer.moe import token_dispatcher  # noqa: E402
@@ -40,7 +41,7 @@ class MaskedAttention(torch.nn.Module):
 
 transformer_engine.TEDotProductAttention = MaskedAttention
 token_dispatcher.maybe_move_tensor_to_cpu = lambda x, as_numpy=False, **_: (
-    x.tolist() if as_numpy and x is not None else x
+    x.numpy() if as_numpy and x is not None else x
 )
 
 from megatron.bridge.models.diffusion_gemma import DiffusionGemmaBridge  # noqa: E402

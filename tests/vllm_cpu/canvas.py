@@ -1,29 +1,32 @@
-"""Load a DiffusionGemma in real vLLM on a CPU: `python canvas.py FOLDER`.
+"""Denoise with real vLLM on a CPU: `python canvas.py FOLDER TOKENS`.
 
-The folder gets a `loaded.safetensors`, with the weights that vLLM's model then holds.
+The folder gets a `seen.safetensors`: the first noisy canvas, and the final states that it led to.
 """
 
+import json
 import os
 import sys
 
 from decode import ENVIRONMENT
 
 
-def load(folder):
+def record(folder, tokens):
     import plugin
     from safetensors.torch import save_file
-    from vllm import LLM
+    from vllm import LLM, SamplingParams
 
     plugin.register()
-    llm = LLM(folder, language_model_only=True)
-    [weights] = llm.apply_model(lambda model: {k: x.clone() for k, x in model.state_dict().items()})
-    print({k: v.shape for k, v in weights.items()})
-    save_file(weights, f"{folder}/loaded.safetensors")
-    from vllm import SamplingParams
+    llm, ids, states = LLM(folder, language_model_only=True), [], []
 
-    print(llm.generate({"prompt_token_ids": [5, 6, 7]}, SamplingParams(max_tokens=8)))
+    def watch(model):
+        model.model.embed_tokens.register_forward_hook(lambda _, x, __: ids.append(x[0].clone()))
+        model.register_forward_hook(lambda _, __, out: states.append(out.clone()))
+
+    llm.apply_model(watch)
+    llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=4), use_tqdm=False)
+    save_file({"canvas": ids[1], "states": states[1]}, f"{folder}/seen.safetensors")
 
 
 if __name__ == "__main__":
-    os.environ.update(ENVIRONMENT)
-    load(sys.argv[1])
+    os.environ.update(ENVIRONMENT, TORCHDYNAMO_DISABLE="1")
+    record(sys.argv[1], json.loads(sys.argv[2]))

@@ -4,6 +4,7 @@ Config parsing, weight loading, the model classes, scheduling, drafting, verific
 metrics stay vLLM's own. So this shows that formats and maths agree, and nothing about speed.
 """
 
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -83,7 +84,8 @@ def paged_attention(*, query, output, block_table, seq_lens, query_start_loc, sc
             values = values.view(torch.float8_e4m3fn).float() * options["v_scale"]
         past = length - (stop - first)
         mask = torch.ones(stop - first, length, dtype=torch.bool)
-        if options["causal"]:
+        by_request = options.get("dynamic_causal")  # for a diffusion model
+        if options["causal"] if by_request is None else by_request[request]:
             mask = mask.tril(past)
         if window > 0:  # Both ways, as vLLM tells FlashAttention.
             mask = mask.triu(past - window + 1).tril(past + window - 1)
@@ -101,9 +103,10 @@ def rotate_in_place(positions, query, key, head_size, table, is_neox):
 
 
 def experts(output, x, gate_up, down, bias, _, weights, chosen, activation, isa, weigh_input):
-    assert (bias, activation, weigh_input) == (None, "silu", False)
+    assert (bias, weigh_input) == (None, False)
+    activate = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}[activation]
     gate, up = torch.einsum("tw,teiw->tei", x, gate_up[chosen]).chunk(2, -1)
-    output.copy_(torch.einsum("tei,tewi,te->tw", F.silu(gate) * up, down[chosen], weights))
+    output.copy_(torch.einsum("tei,tewi,te->tw", activate(gate) * up, down[chosen], weights))
 
 
 def keep_likeliest(logits, k, p):

@@ -35,7 +35,7 @@ class CanvasFeed(Feed):
         pictures: dict[tuple[Path, ...], Pictures] = {}
 
         def rewrite(files: list[Path]) -> Rewrite:
-            progress("Looking for images")
+            progress("Tokenizing")
             found = pictures[tuple(files)] = Pictures(source, scratch)
             found.scan(files)
             return Rewrite(found.rewrite, found.digest.hexdigest())

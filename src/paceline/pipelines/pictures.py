@@ -17,6 +17,7 @@ from paceline.pipelines.finding import reason
 from paceline.pipelines.source import Source
 from paceline.seqpack import InputError
 from paceline.seqpack.data.files import read_file
+from paceline.seqpack.data.messages import as_list, is_blank
 from paceline.seqpack.data.rows import plain_name
 
 _COLUMNS, _PARTS, _TAG = ("images", "image"), ("image", "image_url"), "<image>"
@@ -62,7 +63,9 @@ class Pictures:
         """A part may hold its image. Otherwise it, or a tag, stands for the column's next."""
         if not isinstance(row, dict):
             return row, []
-        column = next((v for k, v in row.items() if v and plain_name(k) in _COLUMNS), [])
+        given = (v for k, v in row.items() if plain_name(k) in _COLUMNS and not is_blank(v))
+        if isinstance(column := next(given, []), str) and column.startswith("["):
+            column = as_list(column, "images", origin)  # A table's cell holds it as JSON.
         listed, shown = list(column) if isinstance(column, list) else [column], []
 
         def placeholder(reference: Any = None) -> str:

@@ -207,3 +207,9 @@ class DiffusionSource(Source):
     def _check_kind(config: PreTrainedConfig, model: str | Path) -> None:
         if config.model_type != DIFFUSION_GEMMA:
             raise InputError(f"{model} is a {config.model_type} model, not a DiffusionGemma.")
+
+    def save(self, model: Any, folder: Path) -> None:
+        """vLLM has no defaults for the sampler's settings, so transformers' are written out."""
+        settings = model.generation_config
+        settings.update(**settings._get_default_generation_params(), defaults_only=True)
+        super().save(model, folder)
