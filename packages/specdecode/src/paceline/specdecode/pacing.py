@@ -12,6 +12,7 @@ _FIRST_RATE, _MEMORY = 0.6, 25  # A rate follows about that many guesses.
 _TIMINGS = 9  # of each length against the next
 _PATIENCE = 100  # passes, after which its timing may have been a stall's
 _TRYING_SHARE = 0.01  # of the time, that may be lost on other lengths
+_WAKING = 0.25  # of a pass, for an idle draft to read what it has missed
 
 
 class Pacer:
@@ -42,7 +43,9 @@ class Pacer:
         waits = other > best and self.since_longer < _PATIENCE
         if not 0 <= other <= most or (waits and (other + 1) / costs[other] < 1.1 * speed):
             self.direction *= -1
-        elif self.credit >= min(max((costs[other] - tokens[other] / speed) / costs[best], 0.04), 1):
+            return best
+        loss = (costs[other] - tokens[other] / speed) / costs[best] + (0 if best else _WAKING)
+        if self.credit >= min(max(loss, 0.04), 1):
             self.credit, self.direction = 0.0, -self.direction
             self.since_longer *= other < best
             return other
