@@ -69,9 +69,18 @@ def test_a_shared_start_is_run_once_and_changes_nothing(method, batch_size):
 def test_one_layer_is_compiled_and_a_later_engine_reads_it_from_disk():
     EmbeddedEngine(tiny.model())
     counters.clear()
-    EmbeddedEngine(tiny.model())
-    assert counters["inductor"]["fxgraph_cache_hit"] == 1
+    EmbeddedEngine(tiny.model()).generate(PROMPTS, Decoding(3))
+    assert counters["inductor"]["fxgraph_cache_hit"] == 0
     assert counters["inductor"]["fxgraph_cache_miss"] == 0
+
+
+@pytest.mark.slow
+def test_a_stored_layer_is_not_used_for_one_that_differs_only_in_a_constant():
+    models = [tiny.model(), tiny.model(rms_norm_eps=1.0)]
+    expected = [transformers_greedy(model, PROMPTS[1], 20) for model in models]
+    engines = (EmbeddedEngine(model, stop_tokens=()) for model in models)
+    assert [e.generate(PROMPTS[1:2], Decoding(20))[0].token_ids for e in engines] == expected
+    assert expected[0] != expected[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -96,17 +97,42 @@ def test_on_cuda_the_integer_matmul_equals_torchs(case):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton exists on Linux only")
-@pytest.mark.parametrize(("weight", "group"), [("*i8", 0), ("*u8", 128)])
-def test_the_triton_matmul_compiles_for_an_h100(weight, group):
+@pytest.mark.parametrize("capability", [89, 90])
+def test_every_launch_compiles_within_the_shared_memory_of_a_small_gpu(capability, monkeypatch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from paceline.specdecode.kernels.triton_matmul import kernel
+    from paceline.specdecode.kernels import triton_attention, triton_matmul
 
-    types = {"x": "*bf16", "weight": weight, "scale": "*fp32", "out": "*bf16", "rows": "i32"}
-    sizes = dict(zip(kernel.arg_names[5:], (6144, 4096, group, 16, 32, 128), strict=True))
-    source = triton.compiler.ASTSource(kernel, types | dict.fromkeys(sizes, "constexpr"), sizes)
-    assert "mma" in triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
+    pointers = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64"}
+    pointers |= {torch.int8: "*i8", torch.uint8: "*u8"}
+    shared = []
+
+    def build(kernel, *values, grid, warmup, **options):
+        types, constants, aligned = {}, {}, {}
+        for place, (parameter, x) in enumerate(zip(kernel.params, values, strict=True)):
+            if parameter.is_constexpr:
+                types[parameter.name], constants[parameter.name] = "constexpr", x
+            elif isinstance(x, torch.Tensor):
+                types[parameter.name] = pointers[x.dtype]
+                aligned[(place,)] = [["tt.divisibility", 16]]
+            else:
+                types[parameter.name] = "fp32" if isinstance(x, float) else "i32"
+        source = triton.compiler.ASTSource(kernel, types, constants, aligned)
+        target = GPUTarget("cuda", capability, 32)
+        shared.append(triton.compile(source, target, options).metadata.shared)
+
+    monkeypatch.setattr(triton.JITFunction, "run", build)
+    empty = partial(torch.empty, device="meta", dtype=torch.bfloat16)
+    for rows in (1, 64, 512):
+        for columns, dtype, groups in ((4096, torch.int8, ()), (2048, torch.uint8, (32,))):
+            scale = empty(6144, *groups, dtype=torch.float32)
+            triton_matmul.matmul(empty(rows, 4096), empty(6144, columns, dtype=dtype), scale)
+    for rows, size in ((1, 128), (512, 128), (512, 512)):
+        cache, places = empty(2, 1, 8, 1024, size), empty(1, 2, dtype=torch.int64)
+        triton_attention.store(*empty(2, rows, 8, size), cache, places)
+        triton_attention.attend(empty(rows, 32, size), cache, places, 0.1, 2**31, True)
+    assert 0 < max(shared) <= 99 * 1024
 
 
 @pytest.mark.slow
