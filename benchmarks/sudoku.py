@@ -80,8 +80,8 @@ def compare(recipe: Any, minutes: float, scratch: Path) -> None:
         answers = [x for first in groups for x in answer(model.eval(), prompts[first : first + 32])]
         solved = share_solved(held_out, source.tokenizer.batch_decode(answers, True))
         print(
-            f"{name}: {model.num_parameters() / 1e6:.2f}M parameters, {last.step:,} steps of {batch} "
-            f"in {took / 60:.1f} minutes, {solved:.1%} of {len(held_out)} held-out puzzles solved",
+            f"{name}: {model.num_parameters() / 1e6:.2f}M parameters, {last.step:,} steps "
+            f"of {batch} in {took / 60:.1f} minutes, {solved:.1%} of {len(held_out)} puzzles solved",
             flush=True,
         )
 

@@ -86,6 +86,8 @@ def test_a_run_stopped_by_a_bad_loss_resumes_with_evaluations_to_the_same_bits(
     recipe, way, monkeypatch
 ):
     whole, parts, calls = recipe.parent / "whole", recipe.parent / "parts", []
+    tiny_diffusion.save(recipe.parent / "model", top_k_experts=4)  # Sums of over two have an order.
+    way = [*way, "capacity=600"]  # enough for several threads
     pipelines.train(recipe, whole, way)
 
     def failing(model, batch):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -51,6 +52,20 @@ def explaining_failures(if_diverged: str, if_out_of_memory: str) -> Iterator[Non
         raise InputError(f"{error} {if_diverged}") from error
     except torch.OutOfMemoryError as error:
         raise InputError(f"The GPU ran out of memory. {if_out_of_memory}") from error
+
+
+@contextmanager
+def repeatable_on_a_cpu() -> Iterator[None]:
+    """Otherwise threads add up the gradients from a token's experts in any order."""
+    filling: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), filling.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(before[0] or available_device().type == "cpu")
+    filling.fill_uninitialized_memory = False  # It would only cost time.
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        filling.fill_uninitialized_memory = before[1]
 
 
 def describe(device: torch.device) -> str:
