@@ -38,7 +38,11 @@ def next_token_objective(model: Any, batch: PackedBatch) -> ObjectiveResult:
 
 
 def autoregressive_twin(recipe: Any) -> Any:
-    experts = {"enable_moe_block": True, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+    experts: Any = {
+        "enable_moe_block": True,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+    }
     config = Gemma4TextConfig(**text_settings(recipe.shape) | experts, final_logit_softcapping=30.0)
     torch.manual_seed(recipe.seed)
     soften(model := Gemma4ForCausalLM(config))

@@ -45,7 +45,10 @@ def denoised(
     def text(ids: list[int]) -> str:
         return str(source.tokenizer.decode(ids, skip_special_tokens=True))
 
-    watch = on_canvas and (lambda finished, guess: on_canvas(text(finished), text(guess)))
+    def watch(finished: list[int], guess: list[int]) -> None:
+        if on_canvas:
+            on_canvas(text(finished), text(guess))
+
     torch.seed() if seed is None else torch.manual_seed(seed % 2**63)
     for start in range(0, len(tokens), batch_size):
         batch = tokens[start : start + batch_size]

@@ -64,7 +64,8 @@ class Pictures:
         if not isinstance(row, dict):
             return row, []
         given = (v for k, v in row.items() if plain_name(k) in _COLUMNS and not is_blank(v))
-        if isinstance(column := next(given, []), str) and column.startswith("["):
+        column: Any = next(given, [])
+        if isinstance(column, str) and column.startswith("["):
             column = as_list(column, "images", origin)  # A table's cell holds it as JSON.
         listed, shown = list(column) if isinstance(column, list) else [column], []
 

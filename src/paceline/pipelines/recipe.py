@@ -57,9 +57,9 @@ class Quant(_Section):
 class Shape(_Section):
     """Of a DiffusionGemma that starts from random weights."""
 
-    layers: int = Field(6, ge=2, le=64)
-    width: int = Field(128, gt=0, le=4096, multiple_of=32)
-    canvas: int = Field(32, gt=0, le=1024)
+    layers: int = Field(default=6, ge=2, le=64)
+    width: int = Field(default=128, gt=0, le=4096, multiple_of=32)
+    canvas: int = Field(default=32, gt=0, le=1024)
 
 
 class _Recipe(_Section):

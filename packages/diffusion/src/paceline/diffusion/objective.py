@@ -10,14 +10,16 @@ from paceline.diffusion.batch import CanvasBatch
 from paceline.diffusion.chunked import boosted_cross_entropy, expected_embeddings
 from paceline.diffusion.passes import canvas_states
 from paceline.diffusion.variants import observed_boost, time_weight
-from paceline.seqpack import Head, ObjectiveResult
+from paceline.seqpack import Head, ObjectiveResult, PackedBatch
 
 
-def diffusion_objective(model: Any, batch: CanvasBatch) -> ObjectiveResult:
+def diffusion_objective(model: Any, batch: PackedBatch) -> ObjectiveResult:
     """Score every canvas of the batch in one pass. The count is the canvases' tokens.
 
     Their quotient is the mean over canvases of Megatron Bridge's loss for that canvas alone.
     """
+    if not isinstance(batch, CanvasBatch):
+        raise TypeError("The batch has no canvases. Make it with a CanvasCollator.")
     head = Head.of(model)
     text, canvases = canvas_states(model, batch, partial(expected_embeddings, head=head))
     return canvas_loss(text, canvases, head, batch)

@@ -55,7 +55,8 @@ def diffusion_loss_function(
     the encoder's mean next-token loss. Either check waits for the device.
     """
     check_variant(variant)
-    logits, x0, xt, t, mask, encoder_loss = (*output_tensor, None)[:6]
+    logits, x0, xt, t, mask = output_tensor[:5]
+    encoder_loss = next(iter(output_tensor[5:]), None)
     logits, mask = logits[..., :vocab_size].float(), mask.float()
     if (boost := observed_boost(variant, t, vocab_size)) is not None:
         logits = logits.scatter_add(
