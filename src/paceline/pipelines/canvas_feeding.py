@@ -1,9 +1,8 @@
 """A `diffusion` recipe's data, as rows of text and noisy canvases."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from paceline.pipelines.pictures import Pictures
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.recipe import DiffusionRecipe
 from paceline.pipelines.source import Source
-from paceline.seqpack import Example, Examples, InputError, PackedBatch, Rewrite, plan
+from paceline.seqpack import Example, Examples, InputError, PackedBatch, Rewrite
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,7 @@ class CanvasFeed(Feed):
     def rows(self, examples: Examples, seed: int | None = None) -> Iterator[list[int]]:
         """Canvases count against the capacity. An example that needs more has a row to itself."""
         needs = self._train_needs if examples is self.train else self._needs(examples)
-        members, starts = plan(needs, self.recipe.capacity, seed=seed).grouped()
-        return (members[start:end].tolist() for start, end in pairwise(starts))
+        return super().rows(replace(examples, lengths=np.array(needs, np.int64)), seed)
 
     def batches(
         self, examples: Examples, rows: list[list[int]], step: int | None, device: torch.device
