@@ -85,7 +85,7 @@ def compare(recipe: Any, minutes: float, scratch: Path) -> None:
         solved = share_solved(held_out, source.tokenizer.batch_decode(answers, True))
         print(
             f"{name}: {model.num_parameters() / 1e6:.2f}M parameters, {last.step:,} steps "
-            f"of {batch} in {took / 60:.1f} minutes, {solved:.1%} of {len(held_out)} puzzles solved",
+            f"of {batch} in {took / 60:.1f} minutes, {solved:.1%} of {len(held_out)} solved",
             flush=True,
         )
 

@@ -133,6 +133,14 @@ def test_a_mistake_in_the_recipe_is_named(recipe, override, cause):
     assert_refused(result, cause)
 
 
+def test_text_that_was_cut_short_is_never_taught_to_end(recipe):
+    write(recipe.parent / "train.jsonl", [{"text": "x" * 50}])
+    data = feed(recipe, "capacity=20")
+    pieces = data.batches(data.train, [[0], [1], [2]], 0, CPU)
+    ends = [(len(x.x0), int((x.x0 == tiny_diffusion.EOS).sum())) for x in pieces]
+    assert ends == [(2, 0), (2, 0), (2, 7)]
+
+
 def test_a_model_of_another_kind_is_refused(recipe):
     other = tiny.save(recipe.parent / "llama")
     result = paceline("train", recipe, "--out", recipe.parent / "out", f"model={other}")
@@ -140,7 +148,7 @@ def test_a_model_of_another_kind_is_refused(recipe):
 
 
 def picture(path, height, width):
-    pixels = np.random.default_rng(height).integers(256, size=(height, width, 3), dtype=np.uint8)
+    pixels = np.random.default_rng(height).integers(256, size=(height, width, 4), dtype=np.uint8)
     Image.fromarray(pixels).save(path)
     return path
 
@@ -218,11 +226,24 @@ def test_images_train_the_vision_tower_and_a_changed_one_makes_another_run(recip
         (chat({"type": "image", "url": "https://example.invalid/a.png"}), "Nothing is downloaded"),
         (chat({"type": "image", "url": "data:image/png;base64,a"}), "not base64"),
         (chat({"type": "image", "image": "a.png"}, {"type": "audio"}), "text or an image"),
-        (chat("See <|image>"), "1 image placeholders, but its rows have 0 images"),
+        (chat("See <|image|>"), "line 1 has <|image|> in its text"),
+        (chat({"type": "image", "image": "../a.png"}), "outside its folder"),
+        (chat({"type": "image", "image": "/a.png"}), "outside its folder"),
+        (chat({"type": "image", "image": "half.png"}), "line 1: cannot read its image"),
+        (chat({"type": "image", "image": "a.tga"}), "line 1: cannot read its image"),
+        (chat("See <image>", images=None), "but no image for it"),
+        (
+            {"prompt": "Draw", "answer": "<image>", "image": "a.png"},
+            "line 1 has an image in an answer",
+        ),
+        ({"input": "<image>", "prompt": "<image>", "images": ["a.png"] * 2}, "in two columns"),
+        (chat("See", note="<image>", image="a.png"), "0 image placeholders, but its rows have 1"),
     ],
 )
 def test_a_row_whose_images_do_not_fit_is_named(recipe, row, cause):
-    picture(recipe.parent / "a.png", 8, 8)
+    whole = picture(recipe.parent / "a.png", 8, 8).read_bytes()
+    (recipe.parent / "half.png").write_bytes(whole[: len(whole) // 2])
+    picture(recipe.parent / "a.tga", 8, 8)
     write(recipe.parent / "train.jsonl", [row])
     assert_refused(paceline("train", recipe, "--out", recipe.parent / "out"), cause)
 

@@ -40,15 +40,27 @@ class CanvasFeed(Feed):
             return Rewrite(found.rewrite, found.digest.hexdigest())
 
         collator = CanvasCollator(source.config, end, recipe.loss, recipe.seed)
-        feed = cls(recipe, *read_splits(recipe, source, progress, rewrite), collator, pictures)
-        for files, places in feed._image_places.items():
-            if len(places) != len(pictures[files].found):
-                raise InputError(
-                    f"The tokens of {files[0]} have {len(places)} image placeholders, but its rows "
-                    f"have {len(pictures[files].found)} images. Put each image in a message that "
-                    "the chat template shows, and write no image token by hand."
-                )
+        splits = read_splits(recipe, source, progress, rewrite)
+        train, held_out = (_ending_truly(split, source, recipe.capacity) for split in splits)
+        if not train:
+            raise InputError("No answer fills a canvas before it is cut short. Raise the capacity.")
+        feed = cls(recipe, train, held_out, collator, pictures)
+        for split in splits:
+            feed._check_images(split)
         return feed
+
+    def _check_images(self, examples: Examples) -> None:
+        files = tuple(examples.files)
+        places, found = self._image_places[files], self.pictures[files].found
+        if len(places) != len(found):
+            raise InputError(
+                f"The tokens of {files[0]} have {len(places)} image placeholders, but its rows "
+                f"have {len(found)} images. Put each in a message that the chat template shows."
+            )
+        if len(learned := np.flatnonzero(examples.mask[places])):
+            raise InputError(
+                f"{found[learned[0]].origin} has an image in an answer. The model writes only text."
+            )
 
     def rows(self, examples: Examples, seed: int | None = None) -> Iterator[list[int]]:
         """Canvases count against the capacity. An example that needs more has a row to itself."""
@@ -94,3 +106,16 @@ class CanvasFeed(Feed):
         if first == stop:
             return Example(*text)
         return ImageExample(*text, images=self.pictures[files].load(first, stop))
+
+
+def _ending_truly(examples: Examples, source: Source, capacity: int) -> Examples:
+    """An answer that was cut short keeps only its whole canvases, so EOS never fills its last."""
+    lengths, scored = examples.lengths.copy(), examples.scored_lengths.copy()
+    length, ends = source.config.canvas_length, source.tokenizer.added_tokens_decoder
+    for item in np.flatnonzero(lengths == min(capacity, source.context or capacity)):
+        example = examples[item]
+        last = canvas_spans(example.loss_mask, length)[-1]
+        cut = last.stop == len(example) and int(example.input_ids[-1]) not in ends
+        if cut and len(last) < length:
+            lengths[item], scored[item] = last.start, scored[item] - len(last)
+    return replace(examples, lengths=lengths, scored_lengths=scored).select(scored > 0)

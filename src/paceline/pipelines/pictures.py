@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from paceline.seqpack.data.messages import as_list, is_blank
 from paceline.seqpack.data.rows import plain_name
 
 _COLUMNS, _PARTS, _TAG = ("images", "image"), ("image", "image_url"), "<image>"
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Pictures:
         for file in files:
             for origin, row in read_file(file):
                 for picture in self._converted(row, file, origin)[1]:
+                    with _opened(picture) as image:
+                        image.load()  # A damaged file would otherwise end the run half-way.
                     self.found.append(picture)
                     self.digest.update(hashlib.sha256(picture.path.read_bytes()).digest())
         if self.found:
@@ -54,7 +58,7 @@ class Pictures:
     def load(self, first: int, stop: int) -> Images:
         def pixels(picture: Picture) -> Image.Image:
             with _opened(picture) as image:
-                return ImageOps.exif_transpose(image).convert("RGB")
+                return ImageOps.exif_transpose(image)  # The processor puts transparency on white.
 
         made = self._processor([*map(pixels, self.found[first:stop])], return_tensors="pt")
         return Images(made["pixel_values"], made["image_position_ids"])
@@ -63,8 +67,8 @@ class Pictures:
         """A part may hold its image. Otherwise it, or a tag, stands for the column's next."""
         if not isinstance(row, dict):
             return row, []
-        given = (v for k, v in row.items() if plain_name(k) in _COLUMNS and not is_blank(v))
-        column: Any = next(given, [])
+        given = [value for name, value in row.items() if plain_name(name) in _COLUMNS]
+        column: Any = next((value for value in given if not is_blank(value)), [])
         if isinstance(column, str) and column.startswith("["):
             column = as_list(column, "images", origin)  # A table's cell holds it as JSON.
         listed, shown = list(column) if isinstance(column, list) else [column], []
@@ -76,7 +80,9 @@ class Pictures:
             return self._layout.replace(self._marks[1], self._tokens(shown[-1]))
 
         def converted(value: Any) -> Any:
-            if isinstance(value, str) and column:
+            if isinstance(value, str):
+                self._check_text(value, origin)
+            if isinstance(value, str) and given:
                 first, *rest = value.split(_TAG)
                 return first + "".join(placeholder() + text for text in rest)
             if isinstance(value, dict):
@@ -85,10 +91,16 @@ class Pictures:
                 return value
             if not any(map(_is_image, value)):
                 return list(map(converted, value))
-            pieces = [placeholder(_held(p)) if _is_image(p) else _text(p, origin) for p in value]
-            return "".join(pieces)
+            return "".join(
+                placeholder(_held(p)) if _is_image(p) else converted(_text(p, origin))
+                for p in value
+            )
 
-        row = converted({k: v for k, v in row.items() if plain_name(k) not in _COLUMNS})
+        row = {name: value for name, value in row.items() if plain_name(name) not in _COLUMNS}
+        for name in row:
+            before, row[name] = len(shown), converted(row[name])
+            if 0 < before < len(shown):  # The template's order of the columns is not the row's.
+                raise InputError(f"{origin} shows images in two columns. Give it as `messages`.")
         if listed:
             raise InputError(
                 f"{origin} has an image without its placeholder. "
@@ -112,7 +124,18 @@ class Pictures:
                 f"{origin} has the image {repr(reference)[:80]}. Give a file's path or a data: "
                 "URL. Nothing is downloaded."
             )
-        return Picture(file.parent / reference, origin)
+        folder = os.path.normpath(file.absolute().parent)
+        if not (path := Path(os.path.normpath(Path(folder, reference)))).is_relative_to(folder):
+            raise InputError(
+                f"{origin} has the image {reference}, outside its folder. Move it there."
+            )
+        return Picture(path, origin)
+
+    def _check_text(self, text: str, origin: str) -> None:
+        if found := [mark for mark in self._known_marks if mark in text]:
+            raise InputError(
+                f"{origin} has {found[0]} in its text. Mark an image's place with {_TAG}."
+            )
 
     def _tokens(self, picture: Picture) -> str:
         with _opened(picture) as image:
@@ -132,12 +155,17 @@ class Pictures:
             ) from error
 
     @cached_property
+    def _known_marks(self) -> list[str]:
+        config, added = self.source.config, self.source.tokenizer.added_tokens_decoder
+        ids = (config.boi_token_id, config.image_token_id, config.eoi_token_id)
+        return [str(added[number]) for number in ids if number in added]
+
+    @property
     def _marks(self) -> list[str]:
-        _, config = self._processor, self.source.config
-        ids = [config.boi_token_id, config.image_token_id, config.eoi_token_id]
-        if not all(number in self.source.tokenizer.added_tokens_decoder for number in ids):
+        """The tokens that open an image, stand for a piece of it, and close it."""
+        if len(self._known_marks) < 3:
             raise InputError("The data has images, but the model's tokenizer has no image tokens.")
-        return list(self.source.tokenizer.convert_ids_to_tokens(ids))
+        return self._known_marks
 
     @cached_property
     def _layout(self) -> str:
@@ -167,7 +195,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
     try:
         if not picture.path.is_file():
             raise FileNotFoundError(f"{picture.path} is not a file.")
-        with Image.open(picture.path) as image:
+        with Image.open(picture.path, formats=_FORMATS) as image:
             yield image
     except InputError:
         raise
