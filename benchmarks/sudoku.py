@@ -38,7 +38,11 @@ def next_token_objective(model: Any, batch: PackedBatch) -> ObjectiveResult:
 
 
 def autoregressive_twin(recipe: Any) -> Any:
-    experts = {"enable_moe_block": True, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+    experts: Any = {
+        "enable_moe_block": True,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+    }
     config = Gemma4TextConfig(**text_settings(recipe.shape) | experts, final_logit_softcapping=30.0)
     torch.manual_seed(recipe.seed)
     soften(model := Gemma4ForCausalLM(config))
@@ -80,8 +84,8 @@ def compare(recipe: Any, minutes: float, scratch: Path) -> None:
         answers = [x for first in groups for x in answer(model.eval(), prompts[first : first + 32])]
         solved = share_solved(held_out, source.tokenizer.batch_decode(answers, True))
         print(
-            f"{name}: {model.num_parameters() / 1e6:.2f}M parameters, {last.step:,} steps of {batch} "
-            f"in {took / 60:.1f} minutes, {solved:.1%} of {len(held_out)} held-out puzzles solved",
+            f"{name}: {model.num_parameters() / 1e6:.2f}M parameters, {last.step:,} steps "
+            f"of {batch} in {took / 60:.1f} minutes, {solved:.1%} of {len(held_out)} solved",
             flush=True,
         )
 
