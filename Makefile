@@ -25,11 +25,16 @@ test-fast: install
 
 test-gpu: peers $(UV)
 	$(UV) sync --inexact --extra vllm
+	$(UV) pip install --quiet --python .venv --no-deps liger-kernel
 	$(RUN) pytest -m gpu
 	$(RUN) python benchmarks/shapes.py --model qwen3-8b
-	$(RUN) python benchmarks/sft_step.py qwen3-8b --lora --steps 20 --only paceline trainer-padded
+	$(RUN) python benchmarks/sft_step.py qwen3-8b --lora --steps 20 \
+		--only paceline trainer-padded liger-padded liger-sorted
 	$(RUN) python benchmarks/draft_step.py qwen3-8b --rows 4096 --methods eagle3 dflash dspark
-	$(RUN) python benchmarks/distill_step.py qwen3-8b --tokens 4096 --steps 10
+	$(RUN) python benchmarks/distill_step.py qwen3-8b-8-layers --tokens 4096 --steps 10
+	$(RUN) python benchmarks/diffusion_step.py speed --examples 2 --pairs 3
+	$(RUN) python benchmarks/diffusion_step.py loss
+	$(RUN) python benchmarks/diffusion_step.py recipe
 
 lint: install
 	$(RUN) ruff check

@@ -249,3 +249,12 @@ def test_the_cpu_recipe_teaches_smollm2_its_answers(tmp_path, command):
     [recipe] = [path for path in RECIPES if path.name == "sft-cpu.yaml"]
     [result] = command("train", recipe, "--out", tmp_path, "steps=8")
     assert result["eval_loss"] < metrics(tmp_path)[0]["initial_eval_loss"] / 2
+
+
+def test_a_mixture_of_experts_trains_to_the_same_bits_twice(recipe):
+    model = tiny.save(recipe.parent / "experts", "qwen3_moe", num_experts_per_tok=4)
+    weights = []
+    for name in "ab":
+        pipelines.train(recipe, recipe.parent / name, [f"model={model}", "capacity=1024"])
+        weights.append(load_file(recipe.parent / name / "checkpoint.safetensors"))
+    torch.testing.assert_close(*weights, atol=0, rtol=0)

@@ -9,7 +9,6 @@ from paceline.diffusion import diffusion_objective
 from paceline.pipelines import random_diffusion
 from paceline.pipelines.canvas_feeding import CanvasFeed
 from paceline.pipelines.denoising import denoised
-from paceline.pipelines.machine import repeatable_on_a_cpu
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.recipe import DiffusionRecipe, Shape
 from paceline.pipelines.run_folder import RunFolder
@@ -43,8 +42,7 @@ def run_diffusion(
             files = {k: [write_puzzles(v, scratch / f"{k}.jsonl")] for k, v in splits.items() if v}
             recipe = recipe.model_copy(update=files)
         feed = CanvasFeed.read(recipe, source, scratch, progress)
-        with repeatable_on_a_cpu():
-            trained = fine_tune(feed, diffusion_objective, source, folder, overwrite, progress)
+        trained = fine_tune(feed, diffusion_objective, source, folder, overwrite, progress)
     solved = _solved(trained.model, held_out, progress) if held_out else None
     return TrainedDiffusion(**vars(trained), solved=solved)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline import train as loop
 from paceline.pipelines.feeding import Feed
-from paceline.pipelines.machine import available_device, on_device
+from paceline.pipelines.machine import available_device, on_device, repeatable_on_a_cpu
 from paceline.pipelines.progress import Progress
 from paceline.pipelines.quantized_training import choose_what_trains, quantize_once
 from paceline.pipelines.recipe import SftRecipe
@@ -91,6 +91,7 @@ def _reloaded_loss(export: Source, objective: Objective[Any], feed: Feed) -> flo
     return loop.evaluate(model, objective, feed.evaluation(model.device))
 
 
+@repeatable_on_a_cpu()
 def _fit(
     trainee: Trainee, objective: Objective[Any], feed: Feed, folder: RunFolder, progress: Progress
 ) -> tuple[int, Any]:
