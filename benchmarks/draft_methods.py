@@ -18,7 +18,7 @@ from paceline.pipelines.drafting import train_draft
 from paceline.pipelines.machine import default_device
 from paceline.pipelines.progress import silent
 from paceline.pipelines.prompts import load_prompts
-from paceline.pipelines.recipe import draft_settings
+from paceline.pipelines.recipe_file import draft_settings
 from paceline.pipelines.source import Source
 from paceline.pipelines.student import Student
 from paceline.seqpack import Example, collate, read_prompts

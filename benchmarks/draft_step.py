@@ -27,7 +27,7 @@ from paceline.draft import default_taps, load_draft, save_draft
 from paceline.pipelines.answers import Answers
 from paceline.pipelines.design import Design
 from paceline.pipelines.machine import describe
-from paceline.pipelines.recipe import draft_settings
+from paceline.pipelines.recipe_file import draft_settings
 from paceline.pipelines.source import Source
 from paceline.pipelines.student import Student
 from paceline.seqpack import Example

@@ -23,7 +23,7 @@ from paceline.pipelines.canvas_feeding import CanvasFeed
 from paceline.pipelines.feeding import Feed
 from paceline.pipelines.progress import silent
 from paceline.pipelines.random_diffusion import soften, text_settings, write_random_model
-from paceline.pipelines.recipe import read_recipe
+from paceline.pipelines.recipe_file import read_recipe
 from paceline.pipelines.source import DiffusionSource
 from paceline.pipelines.sudoku import Sudoku, share_solved, write_puzzles
 from paceline.pipelines.trainee import Trainee

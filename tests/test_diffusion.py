@@ -24,7 +24,7 @@ from paceline.diffusion import diffusion_objective
 from paceline.pipelines import diffusion_run
 from paceline.pipelines.canvas_feeding import CanvasFeed
 from paceline.pipelines.progress import silent
-from paceline.pipelines.recipe import read_recipe
+from paceline.pipelines.recipe_file import read_recipe
 from paceline.pipelines.source import DiffusionSource
 from serving import needs_vllm
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 import tiny
 from invoking import assert_refused, paceline
 from paceline import pipelines
-from paceline.pipelines.recipe import read_recipe
+from paceline.pipelines.recipe_file import read_recipe
 from paceline.seqpack import InputError, load_examples
 
 RECIPES = sorted((Path(__file__).parent.parent / "recipes").glob("*.yaml"))

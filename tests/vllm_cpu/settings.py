@@ -16,6 +16,7 @@ ENVIRONMENT = {
 ARGUMENTS = {
     "dtype": "float32",
     "enforce_eager": True,
+    "enable_sleep_mode": False,  # A CPU refuses it, and passes over a call to sleep.
     "max_num_seqs": 8,
     "kv_cache_memory_bytes": 2**29,
 }

@@ -1,6 +1,7 @@
 """The commands that prepare data and train on it."""
 
 import json
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
@@ -61,7 +62,7 @@ def train(
     overwrite: Annotated[bool, Option("--overwrite", help="Delete an earlier run.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune or distil a model, or train a draft. A stopped run goes on from its checkpoint."""
+    """Fine-tune, distil, run RL or train a draft. A stopped run goes on from its checkpoint."""
     with running(), StageDisplay() as progress:
         from paceline import pipelines
 
@@ -79,6 +80,15 @@ def train(
             f"{result.acceptance_length:.2f}, at {result.guesses} guesses"
         )
         print(printable(f"Draft:  {result.draft}\nTarget: {result.target}"))
+        return
+    if isinstance(result, pipelines.TrainedOnline):
+        if result.eval_reward is not None:
+            print(
+                f"Reward on {result.eval_examples:,} held-out prompts: {result.eval_reward:.3f}, "
+                f"from {result.initial_eval_reward:.3f}"
+            )
+        print(printable(f"Report: {result.folder}/report.html"))
+        print(printable(f"Serve:  {shlex.join(['paceline', 'serve', result.folder])}"))
         return
     if result.eval_loss is not None:
         print(f"Loss on {result.eval_examples:,} held-out examples: {result.eval_loss:.4f}")

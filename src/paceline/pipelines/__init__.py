@@ -6,6 +6,7 @@ from paceline.pipelines.doctor import Diagnosis, doctor
 from paceline.pipelines.draft import Drafted, draft
 from paceline.pipelines.draft_run import TrainedDraft
 from paceline.pipelines.generate import Answer, generate
+from paceline.pipelines.online_run import TrainedOnline
 from paceline.pipelines.optimize import optimize
 from paceline.pipelines.pack import Packing, pack
 from paceline.pipelines.quantize import Quantized, quantize
@@ -13,7 +14,9 @@ from paceline.pipelines.recipe import (
     DiffusionRecipe,
     DistillRecipe,
     DraftRecipe,
+    GrpoRecipe,
     Lora,
+    OnlineDistillRecipe,
     Quant,
     SftRecipe,
     Shape,
@@ -29,7 +32,9 @@ __all__ = [
     "DistillRecipe",
     "DraftRecipe",
     "Drafted",
+    "GrpoRecipe",
     "Lora",
+    "OnlineDistillRecipe",
     "Packing",
     "Quant",
     "Quantized",
@@ -38,6 +43,7 @@ __all__ = [
     "Trained",
     "TrainedDiffusion",
     "TrainedDraft",
+    "TrainedOnline",
     "bench",
     "doctor",
     "draft",

@@ -24,7 +24,7 @@ from paceline.seqpack import (
     find_files,
 )
 
-_HELD_OUT_SHARE = 0.05
+HELD_OUT_SHARE = 0.05
 _log = logging.getLogger(__name__)
 
 
@@ -103,7 +103,7 @@ def read_splits(
     order = np.random.default_rng(0).permutation(len(given or train))
     if given:
         return train, given.select(order[: recipe.eval_examples])
-    held = min(recipe.eval_examples, int(len(train) * _HELD_OUT_SHARE))
+    held = min(recipe.eval_examples, int(len(train) * HELD_OUT_SHARE))
     return train.select(np.sort(order[held:])), train.select(order[:held])
 
 

@@ -15,7 +15,7 @@ from paceline.pipelines.design import Design
 from paceline.pipelines.machine import explaining_failures
 from paceline.pipelines.output import Optimized, check_output, staged
 from paceline.pipelines.prompts import Prompts, load_prompts
-from paceline.pipelines.recipe import draft_settings
+from paceline.pipelines.recipe_file import draft_settings
 from paceline.pipelines.runner import EngineName, Runner
 from paceline.pipelines.source import Source
 from paceline.pipelines.tuning import Trial, batches_below

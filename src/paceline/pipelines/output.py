@@ -22,7 +22,7 @@ from paceline.specdecode import Deployment, EmbeddedEngine
 FORMAT_VERSION = 1
 MODELOPT_TARGET = "target-modelopt"
 LOOPBACK = "127.0.0.1"
-_MANIFEST = "paceline.json"
+MANIFEST = "paceline.json"
 _STAGING = ".paceline-partial"
 _OF_A_TARGET = ("draft", "report.json", "quantization.json", MODELOPT_TARGET)
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def check_output(out: Path, overwrite: bool, inputs: Iterable[str | Path] = ()) 
     for given in (Path(name).resolve() for name in inputs):
         if given.is_relative_to(out / _STAGING):
             raise InputError(f"The run would delete its own input, {given}. Use another --out.")
-    if holds_earlier_run(out, _MANIFEST, [_STAGING]) and not overwrite:
+    if holds_earlier_run(out, MANIFEST, [_STAGING]) and not overwrite:
         raise InputError(f"{out} holds an earlier result. Add --overwrite, or use another --out.")
 
 
@@ -47,7 +47,7 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
     new, old = staging / "new", staging / "old"
 
     def clean_up() -> None:
-        if (new / _MANIFEST).exists():
+        if (new / MANIFEST).exists():
             _log.warning("The work so far is kept in %s, until the next run there.", new)
             return
         shutil.rmtree(staging, ignore_errors=True)
@@ -63,7 +63,7 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
             folder.mkdir()
         yield new
         # The manifest marks a whole result, so it is the first to go and the last to come.
-        names = sorted((p.name for p in new.iterdir()), key=lambda name: name == _MANIFEST)
+        names = sorted((p.name for p in new.iterdir()), key=lambda name: name == MANIFEST)
         outdated = ["report.html", *(_OF_A_TARGET if "target" in names else ())]
         for name in dict.fromkeys([*reversed(names), *outdated]):
             with suppress(FileNotFoundError):
@@ -85,7 +85,7 @@ class Optimized:
     @classmethod
     def open(cls, folder: str | Path) -> "Optimized":
         try:
-            manifest = json.loads(Path(folder, _MANIFEST).read_bytes())
+            manifest = json.loads(Path(folder, MANIFEST).read_bytes())
             if manifest.pop("format_version") > FORMAT_VERSION:
                 raise InputError(f"{folder} was written by a newer Paceline. Upgrade to open it.")
             return cls(Path(folder), **manifest)
@@ -98,14 +98,14 @@ class Optimized:
             json.JSONDecodeError,
         ) as error:
             raise InputError(
-                f"{folder} has no readable {_MANIFEST}. "
+                f"{folder} has no readable {MANIFEST}. "
                 "Name a folder that `optimize`, `quantize` or `draft` wrote."
             ) from error
 
     def write_manifest(self) -> None:
         manifest = {"format_version": FORMAT_VERSION} | asdict(self)
         del manifest["folder"]
-        (self.folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
     def seal(self, built: "Optimized") -> None:
         """Make `built`, in its staging folder, ready to become this result."""

@@ -1,23 +1,14 @@
-"""A training recipe: its keys, and reading it from YAML."""
+"""A training recipe's keys."""
 
-import io
-from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
-from glob import escape, glob
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from yaml import YAMLError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from paceline.diffusion import Settings
 from paceline.draft import Loss, Method
 from paceline.quant import FormatName, Scheme
-from paceline.seqpack import InputError, Overlong, TrainOn
+from paceline.seqpack import Overlong, TrainOn
 
-_PATH_KEYS = ("model", "data", "eval_data", "start")
 Names = Annotated[
     list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(min_length=1)
 ]
@@ -25,9 +16,6 @@ Names = Annotated[
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-Section = TypeVar("Section", bound=_Section)
 
 
 class Lora(_Section):
@@ -62,9 +50,10 @@ class Shape(_Section):
     canvas: int = Field(default=32, gt=0, le=1024)
 
 
-class _Recipe(_Section):
+class Recipe(_Section):
     """`docs/training.md` describes each key."""
 
+    kind: str
     model: str = Field(min_length=1)
     steps: int | None = Field(None, gt=0)
     epochs: float | None = Field(None, gt=0, le=1e6)
@@ -81,18 +70,20 @@ class _Recipe(_Section):
         return self
 
 
-class _Stepping(_Section):
+class _Optimizing(_Section):
     seed: int = Field(0, ge=0, lt=2**32)
-    rows_per_step: int = Field(1, gt=0)
     learning_rate: float | None = Field(None, gt=0)
     max_grad_norm: float = Field(1, gt=0)
 
 
-class SftRecipe(_Recipe, _Stepping):
-    kind: Literal["sft"] = "sft"
-    train_on: TrainOn = "assistant"
+class _Stepping(_Optimizing):
+    rows_per_step: int = Field(1, gt=0)
+
+
+class TuningRecipe(Recipe, _Optimizing):
+    """Any that changes the model's own weights."""
+
     capacity: int = Field(4096, gt=1)
-    overlong: Overlong = "split"
     lora: Lora | None = None
     quant: Quant | None = None
     weight_decay: float = Field(0, ge=0)
@@ -105,11 +96,21 @@ class SftRecipe(_Recipe, _Stepping):
     def trains_all(self) -> bool:
         return self.lora is None
 
+    @property
+    def default_rate(self) -> float:
+        return 2e-4 if self.lora else 2e-5
+
     @model_validator(mode="after")
     def _deltas_are_plain(self) -> Self:
         if self.quant and self.lora and (self.lora.dropout or self.lora.targets):
             raise ValueError("With quant, lora takes only rank and alpha")
         return self
+
+
+class SftRecipe(TuningRecipe, _Stepping):
+    kind: Literal["sft"] = "sft"
+    train_on: TrainOn = "assistant"
+    overlong: Overlong = "split"
 
 
 class DistillRecipe(SftRecipe):
@@ -149,91 +150,123 @@ class DraftSettings(_Stepping):
     states_gb: float | None = Field(None, ge=0)
 
 
-class DraftRecipe(_Recipe, DraftSettings):
+class DraftRecipe(Recipe, DraftSettings):
     kind: Literal["draft"] = "draft"
     answers: Literal["target", "data"] = "target"
     prompts: int = Field(20_000, gt=1)
     max_new_tokens: int | None = Field(None, gt=1)
 
 
-_KINDS: dict[str, type[SftRecipe | DraftRecipe]] = {
-    "sft": SftRecipe,
-    "distill": DistillRecipe,
-    "draft": DraftRecipe,
-    "diffusion": DiffusionRecipe,
-}
+class OnlineDraft(DraftSettings):
+    """`docs/online.md` describes the keys from here on."""
+
+    train: bool = True
+    speculative_tokens: int = Field(3, gt=0, le=32)
+    adaptive: bool = True
+    first_answers: int = Field(256, gt=0)
+    first_steps: int = Field(100, gt=0)
+
+    @model_validator(mode="after")
+    def _only_what_applies(self) -> Self:
+        if unused := self.model_fields_set & {"max_grad_norm", "rows_per_step", "states_gb"}:
+            raise ValueError(f"draft.{min(unused)} does not apply to an online run")
+        return self
 
 
-def draft_settings(given: Mapping[str, Any]) -> DraftSettings:
-    """From a command's options, where None is one that was not given."""
-    return _validated(DraftSettings, {k: v for k, v in given.items() if v is not None}, "")
+class Rollout(_Section):
+    prompts: int = Field(default=16, gt=0)
+    group_size: int = Field(default=8, gt=0)
+    max_new_tokens: int = Field(default=256, gt=0)
+    temperature: float = Field(default=1.0, ge=0.05)
+    batch_size: int | None = Field(default=None, gt=0)
+    engine: Literal["auto", "embedded", "vllm"] = "auto"
+    gpus: list[Annotated[int, Field(gt=0)]] | None = None  # The trainer has GPU 0.
+    gpu_share: float | None = Field(default=None, gt=0, le=1)
 
 
-def read_recipe(path: str | Path, overrides: Sequence[str] = ()) -> SftRecipe | DraftRecipe:
-    """`overrides` are `key=value` or `section.key=value`, with the value in YAML."""
-    if bad := [item for item in overrides if "=" not in item]:
-        raise InputError(f"{bad[0]!r} is not key=value.")
-    try:
-        written: Any = OmegaConf.to_container(OmegaConf.load(io.BytesIO(Path(path).read_bytes())))
-        if not isinstance(written, dict):
-            raise InputError(f"{path} must hold keys and values, not a list.")
-        written |= {key: _beside(path, written[key]) for key in _PATH_KEYS if key in written}
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (YAMLError, OmegaConfBaseException) as error:
-        raise InputError(f"{path} is not valid YAML: {_one_line(error)}") from error
-    if any(item.startswith(("steps=", "epochs=")) for item in overrides):
-        written |= {"steps": None, "epochs": None}  # An override of either replaces both.
-    try:
-        values: Any = OmegaConf.to_container(
-            OmegaConf.merge(written, OmegaConf.from_dotlist([*overrides]))
-        )
-    except (YAMLError, OmegaConfBaseException, TypeError) as error:
-        raise InputError(f"Cannot apply {' '.join(overrides)}: {_one_line(error)}") from error
-    if (kind := str(values.get("kind", "sft"))) not in _KINDS:
-        raise InputError(f"{path}: kind is {kind!r}. Choose one of: {', '.join(_KINDS)}.")
-    return _validated(_KINDS[kind], values, f"{path}: ")
+class Reward(_Section):
+    function: str = Field(min_length=1)
+    weight: float = 1.0
+    arguments: dict[str, Any] = {}
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(":")[2]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, given: Any) -> Any:
+        return {"function": given} if isinstance(given, str) else given
 
 
-def _validated(kind: type[Section], values: Any, origin: str) -> Section:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problems = (_problem(problem, kind) for problem in error.errors())
-        raise InputError(origin + " ".join(problems)) from error
+Rewards = Annotated[list[Reward], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 
 
-def _beside(recipe: str | Path, value: Any) -> Any:
-    """A path that exists beside the recipe means that one, wherever the command is run."""
-    if isinstance(value, list):
-        return [_beside(recipe, item) for item in value]
-    folder = Path(recipe).resolve().parent
-    if not isinstance(value, str) or not value:
-        return value
-    if (folder / value).exists():
-        return str(folder / value)
-    pattern = str(Path(escape(str(folder)), value))
-    return pattern if glob(pattern, recursive=True) else value  # noqa: PTH207  # It may be absolute.
+class OnlineRecipe(TuningRecipe):
+    """Any that trains on the model's own answers."""
+
+    rollout: Rollout = Rollout()
+    rewards: Rewards = []
+    draft: OnlineDraft | None = None
+
+    @property
+    def default_rate(self) -> float:
+        return 2e-5 if self.lora else 2e-6
+
+    @property
+    def updates(self) -> int:
+        return 1
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    @model_validator(mode="after")
+    def _no_dropout(self) -> Self:
+        if self.lora and self.lora.dropout:
+            raise ValueError("With lora.dropout, another policy would train than the one sampled")
+        return self
 
 
-def _problem(error: Any, kind: type[BaseModel]) -> str:
-    key = ".".join(map(str, error["loc"]))
-    if error["type"] == "value_error":
-        return f"{error['ctx']['error']}".rstrip(".") + "."
-    if error["type"] == "missing":
-        return f"The key {key} is missing."
-    if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        known = list(kind.model_fields)
-        for section, field in kind.model_fields.items():
-            for part in {Lora, Quant, Shape, Settings} & {
-                field.annotation,
-                *get_args(field.annotation),
-            }:
-                known += [f"{section}.{name}" for name in part.__annotations__]
-        [nearest] = get_close_matches(key.lower(), known, n=1, cutoff=0)
-        return f"There is no key {key}. The nearest is {nearest}."
-    return f"{key} is {error['input']!r}. {error['msg']}."
+class GrpoLoss(_Section):
+    clip: float = Field(default=0.2, gt=0, lt=1)
+    clip_high: float | None = Field(default=None, gt=0)
+    kl: float = Field(default=0, ge=0)
+    importance_cap: float = Field(default=2, ge=1)
+    updates: int = Field(default=1, gt=0)
+    train_on_cut: bool = True
 
 
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).replace('in "<file>",', "at").split())
+class GrpoRecipe(OnlineRecipe):
+    kind: Literal["grpo"] = "grpo"
+    rewards: Rewards = Field(min_length=1)
+    loss: GrpoLoss = GrpoLoss()
+
+    @property
+    def updates(self) -> int:
+        return self.loss.updates
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss.kl > 0
+
+    @model_validator(mode="after")
+    def _has_groups(self) -> Self:
+        if self.rollout.group_size < 2:
+            raise ValueError("GRPO compares answers, so rollout.group_size must be at least 2")
+        return self
+
+
+class OnlineDistillRecipe(OnlineRecipe):
+    kind: Literal["distill"] = "distill"
+    teacher: str | None = Field(None, min_length=1)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.teacher is None
+
+    @model_validator(mode="after")
+    def _has_a_teacher(self) -> Self:
+        if not (self.teacher or self.quant):
+            raise ValueError("Name a teacher, or add a quant section to learn from the original")
+        return self

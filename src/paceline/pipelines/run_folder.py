@@ -14,19 +14,23 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from paceline.pipelines.out_guard import holds_earlier_run, locked
+from paceline.pipelines.output import MANIFEST
 from paceline.quant import QUANTIZERS
 from paceline.seqpack import InputError
 from paceline.train import load_checkpoint
 
 FORMAT_VERSION = 1
 _MANIFEST, _LOCK, _STAGING = "run.json", ".paceline-lock", ".paceline-partial"
-ANSWERS = "answers.safetensors"
+ANSWERS, FIRST_DRAFT = "answers.safetensors", "first-draft"
+ONLINE = "online"  # the kind of any run that trains on its own answers
+_SCRATCH = ".paceline-scratch"
 _LOGS = ("checkpoint.safetensors", "metrics.jsonl", "tensorboard")
 _EXPORTS = {
     "sft": ("model", "adapter", QUANTIZERS),
     "distill": ("model", QUANTIZERS),
     "diffusion": ("model", "adapter"),
     "draft": ("draft", "target", ANSWERS),
+    ONLINE: (MANIFEST, "target", "draft", "adapter", "report.html", QUANTIZERS, FIRST_DRAFT),
 }
 
 
@@ -99,6 +103,16 @@ class RunFolder:
         finally:
             shutil.rmtree(new.parent, ignore_errors=True)
 
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """For files too large for the system's temporary folder. A killed run leaves it."""
+        _remove(path := self.path / _SCRATCH)
+        try:
+            path.mkdir()
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
     def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer, total: int) -> int:
         """Load the checkpoint if there is one, and return its step."""
         done = load_checkpoint(self.checkpoint, model, optimizer) if self.checkpoint.exists() else 0
@@ -112,7 +126,8 @@ class RunFolder:
         return {*_LOGS, *_EXPORTS[self.kind], *_EXPORTS.get(earlier, ())}
 
     def _has_export(self) -> bool:
-        return any((self.path / name).exists() for name in self._products() & {"model", "draft"})
+        exports = self._products() & {"model", "draft", MANIFEST}
+        return any((self.path / name).exists() for name in exports)
 
     def _earlier(self) -> dict[str, Any] | None:
         if not (self.path / _MANIFEST).exists():

@@ -6,6 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from paceline import train as loop
 from paceline.pipelines.feeding import Feed
 from paceline.pipelines.machine import available_device, on_device, repeatable_on_a_cpu
@@ -62,7 +64,9 @@ def fine_tune(
     }
     with folder.claimed(identity, overwrite):
         if recipe.quant:
-            quantize_once(trainee.model.eval(), feed, source.stored_dtype, folder, progress)
+            order = np.random.default_rng(recipe.seed).permutation(len(feed.train))
+            texts, dtype = feed.train.select(order), source.stored_dtype
+            quantize_once(trainee.model.eval(), recipe, texts, dtype, folder, progress)
             objective = choose_what_trains(trainee.model.train(), recipe)
         done, last = _fit(trainee, objective, feed, folder, progress)
         progress("Exporting")

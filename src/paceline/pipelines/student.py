@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -13,6 +13,7 @@ from paceline.pipelines.answers import Answers
 from paceline.pipelines.design import Design
 from paceline.pipelines.feeding import seeded_steps
 from paceline.pipelines.machine import on_device
+from paceline.pipelines.recipe import DraftSettings
 from paceline.seqpack import Example, PackedBatch, collate, plan
 from paceline.train import Schedule, Step, mixed_precision, train
 
@@ -32,6 +33,16 @@ _LONG_CPU_RUN = 250_000  # answer tokens
 _PARAMETERS_A_TOKEN = 100  # With fewer answer tokens than this allows, a new draft is weak.
 _REFRESH_SHARE = 0.2  # of a new draft's learning rate, and of the data that it needs
 _log = logging.getLogger(__name__)
+
+
+def objective_of(draft: drafts.Draft, target: PreTrainedModel, settings: DraftSettings) -> Any:
+    eagle3 = {"steps": settings.guesses or _DEFAULTS[draft.fc.weight.device.type].eagle3_steps}
+    steps = eagle3 if draft.config.method == "eagle3" else {}
+    return drafts.objective_for(draft, target, loss=settings.loss, **steps)
+
+
+def rate_of(draft: drafts.Draft, refreshing: bool) -> float:
+    return min(0.6 / draft.config.layer.hidden_size, 2e-3) * (_REFRESH_SHARE if refreshing else 1)
 
 
 class Student:
@@ -54,16 +65,14 @@ class Student:
         torch.manual_seed(settings.seed)
         self.draft = self._start(target, prompts).to(device, torch.float32)
         self.guesses: int = getattr(self.draft.config, "guesses", settings.guesses or 3)
-        eagle3 = {"steps": settings.guesses or self.defaults.eagle3_steps}
-        steps = eagle3 if design.method == "eagle3" else {}
-        self.objective = drafts.objective_for(self.draft, target, loss=settings.loss, **steps)
+        self.objective = objective_of(self.draft, target, settings)
         self.target = None if answers.all_stored else on_device(target, device)
         if prime and not design.start:
             rows = answers.rows(self.capacity, settings.seed)
             drafts.prime(self.draft, self.objective.embedding, map(self._training_row, rows))
 
         self.share = _REFRESH_SHARE if design.start else 1.0
-        rate = min(0.6 / self.draft.config.layer.hidden_size, 2e-3) * self.share
+        rate = rate_of(self.draft, refreshing=bool(design.start))
         self.trained = [p for p in self.draft.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(
             self.trained, settings.learning_rate or rate, (0.9, 0.95), weight_decay=0.0, fused=True

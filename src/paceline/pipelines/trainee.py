@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from paceline.diffusion import check_trainable, lora_targets
-from paceline.pipelines.recipe import DiffusionRecipe, DistillRecipe, Lora, SftRecipe
+from paceline.pipelines.recipe import DiffusionRecipe, DistillRecipe, Lora, TuningRecipe
 from paceline.pipelines.run_folder import fingerprint
 from paceline.pipelines.source import Source
 from paceline.quant import optimizer_for
@@ -24,7 +24,7 @@ class Trainee:
     fingerprint: str  # of the weights that it started from
 
     @classmethod
-    def load(cls, source: Source, recipe: SftRecipe, device: torch.device) -> "Trainee":
+    def load(cls, source: Source, recipe: TuningRecipe, device: torch.device) -> "Trainee":
         """Trained weights are float32. Frozen ones have the dtype that the device computes in."""
         source.download()
         model: Any = source.load(torch.float32 if recipe.trains_all else compute_dtype(device))
@@ -44,7 +44,7 @@ class Trainee:
             model.activation_checkpointing_enable({"use_reentrant": False})
         return cls(source, model.train(), adapters, started_from)
 
-    def optimizer(self, recipe: SftRecipe) -> torch.optim.Optimizer:
+    def optimizer(self, recipe: TuningRecipe) -> torch.optim.Optimizer:
         if isinstance(recipe, DistillRecipe) and not recipe.full_weights:
             return optimizer_for(self.model, recipe.learning_rate)
         trained = [p for p in self.model.parameters() if p.requires_grad]
@@ -52,19 +52,19 @@ class Trainee:
             {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
             {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        rate = recipe.learning_rate or (2e-4 if recipe.lora else 2e-5)
+        rate = recipe.learning_rate or recipe.default_rate
         return torch.optim.AdamW([group for group in groups if group["params"]], rate, fused=True)
 
-    def export(self, folder: Path, quantized: bool) -> None:
-        """Write `model/`, with any adapter merged in, and `adapter/`. This ends the training."""
+    def export(self, folder: Path, quantized: bool, name: str = "model") -> None:
+        """Write `name/`, with any adapter merged in, and `adapter/`. This ends the training."""
         model: Any = self.model
         if quantized:
-            self.source.save_quantized(model, folder / "model")
+            self.source.save_quantized(model, folder / name)
             return
         if self.adapters:
             self.adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)
             model = self.adapters.merge_and_unload()
-        self.source.save(model.to(compute_dtype(model.device)), folder / "model")
+        self.source.save(model.to(compute_dtype(model.device)), folder / name)
 
 
 def _with_lora(model: PreTrainedModel, lora: Lora, diffuses: bool) -> Any:

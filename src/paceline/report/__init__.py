@@ -1,6 +1,7 @@
 """What a run measured, as data and as a page."""
 
 from paceline.report.benchmark import Benchmark, Load
+from paceline.report.online import OnlineReport, Sample, write_online_report
 from paceline.report.page import write_report
 from paceline.report.results import (
     Attempt,
@@ -22,11 +23,14 @@ __all__ = [
     "LayerShare",
     "Load",
     "Measurement",
+    "OnlineReport",
     "Quantization",
     "Report",
+    "Sample",
     "Speculation",
     "Stage",
     "Training",
     "stage_gains",
+    "write_online_report",
     "write_report",
 ]

@@ -1,7 +1,8 @@
 """The report's plots, as SVG."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from matplotlib import rc_context
@@ -65,7 +66,7 @@ def _loss(axes: Axes, report: Report) -> None:
     axes.set_ylim(bottom=0)
 
 
-_PLOTS: dict[str, Callable[[Axes, Report], None]] = {
+_PLOTS: dict[str, Callable[..., None]] = {
     "Speed by stage": _speed_by_stage,
     "Speed by speculation length": _speed_by_length,
     "Acceptance by position, at the longest length": _acceptance,
@@ -76,14 +77,23 @@ _PLOTS: dict[str, Callable[[Axes, Report], None]] = {
 
 def draw(report: Report) -> dict[str, str]:
     """An `<svg>` element for each title. They hold figures and fixed labels, and no user's text."""
-    plots = {}
+    wanted = {t: plot for t, plot in _PLOTS.items() if plot is not _loss or report.training}
+    return {title: svg_of(partial(plot, report=report)) for title, plot in wanted.items()}
+
+
+def by_step(axes: Axes, series: Mapping[str, Mapping[float, float]]) -> None:
+    for label, points in series.items():
+        axes.plot([*points], [*points.values()], marker=".", linewidth=1, label=label)
+    axes.set(xlabel="step")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if len(series) > 1:
+        axes.legend(frameon=False)
+
+
+def svg_of(plot: Callable[[Axes], None]) -> str:
     with rc_context(_STYLE):
-        for title, plot in _PLOTS.items():
-            if plot is _loss and not report.training:
-                continue
-            figure, svg = Figure(figsize=(5, 3), layout="constrained"), io.StringIO()
-            plot(figure.subplots(), report)
-            no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-            figure.savefig(svg, format="svg", metadata=no_metadata)
-            plots[title] = svg.getvalue()[svg.getvalue().index("<svg") :]
-    return plots
+        figure, svg = Figure(figsize=(5, 3), layout="constrained"), io.StringIO()
+        plot(figure.subplots())
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(svg, format="svg", metadata=no_metadata)
+    return svg.getvalue()[svg.getvalue().index("<svg") :]

@@ -19,7 +19,7 @@ from paceline.draft.methods import new_draft, objective_for
 from paceline.draft.model import Draft
 from paceline.draft.objective import DraftObjective
 from paceline.draft.priming import prime
-from paceline.draft.states import with_states
+from paceline.draft.states import states_for_both, with_states
 from paceline.draft.step_state import (
     DRAFT_LOSS_METRIC_KEY,
     DRAFT_METRIC_PREFIX,
@@ -65,6 +65,7 @@ __all__ = [
     "prime",
     "read_draft_config",
     "save_draft",
+    "states_for_both",
     "tag_draft_parameters",
     "with_draft",
     "with_states",

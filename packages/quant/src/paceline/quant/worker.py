@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -36,30 +36,32 @@ def _load_weights(model: nn.Module, folder: Path) -> None:
 
 
 class QuantPolicyWorker:
-    """Wraps a built model, and quantizes it in place unless that has been done.
+    """Wraps a built model, and quantizes it in place unless that is done or `scheme` is None.
 
     `checkpoint` is a folder from `save_checkpoint`, to go on from. Otherwise `cache`, if given,
     keeps the calibration for the next run. `save` and `load` handle all but the quantizers. With
-    `reference`, the weights as they are now stay on the host, for `use_reference_model`.
+    `reference`, the weights as they are now stay on the host, for `use_reference_model`. With
+    "trained", only those that need gradients do.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        scheme: Scheme | FormatName = "int8",
+        scheme: Scheme | FormatName | None = "int8",
         calibration: Iterable[PackedBatch] = (),
         *,
         checkpoint: str | Path | None = None,
         cache: str | Path | None = None,
         save: Storing = _save_weights,
         load: Storing = _load_weights,
-        reference: bool = True,
+        reference: bool | Literal["trained"] = True,
     ) -> None:
         self.model, self._save, self._load = model, save, load
-        self._reference = Reference(model, own_state(model), "cpu") if reference else None
+        kept = [n for n, x in own_state(model).items() if reference is True or x.requires_grad]
+        self._reference = Reference(model, kept, "cpu") if reference else None
         if checkpoint is not None:
             self.load_checkpoint(checkpoint)
-        elif not enabled_quantizers(model):
+        elif scheme and not enabled_quantizers(model):
             scheme = Scheme(scheme) if isinstance(scheme, str) else scheme
             self._quantize(scheme, list(calibration), cache)
 

@@ -19,7 +19,7 @@ from paceline.seqpack.losses import (
     linear_log_probs,
 )
 from paceline.seqpack.model_flags import ModelFlag, is_gemma_model
-from paceline.seqpack.models import final_states, packing_obstacle, scoring_states
+from paceline.seqpack.models import final_states, packing_obstacle, scoring_states, training_states
 from paceline.seqpack.nemo import (
     FlashAttentionKwargs,
     get_flash_attention_kwargs,
@@ -74,5 +74,6 @@ __all__ = [
     "stream_prompts",
     "thd_length_multiple",
     "to_thd",
+    "training_states",
     "unpack_tensor",
 ]

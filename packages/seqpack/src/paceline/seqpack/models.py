@@ -83,10 +83,15 @@ def final_states(model: "PreTrainedModel", batch: PackedBatch) -> Tensor:
     return _rows(decoder(**inputs, packed_prefixes=batch.prefixes)[0][0], source)
 
 
-def scoring_states(model: "PreTrainedModel", batch: PackedBatch) -> Tensor:
-    """The final states that predict the scored tokens, with little kept for the backward pass."""
+def training_states(model: "PreTrainedModel", batch: PackedBatch) -> Tensor:
+    """`final_states`, with little kept for the backward pass."""
     with nullcontext() if model.is_activation_checkpointing else recomputing_pointwise():
-        return final_states(model, batch)[batch.scored - 1]
+        return final_states(model, batch)
+
+
+def scoring_states(model: "PreTrainedModel", batch: PackedBatch) -> Tensor:
+    """Those that predict the scored tokens."""
+    return training_states(model, batch)[batch.scored - 1]
 
 
 def _rows(states: Tensor, index: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ class Decoding:
     top_p: float = 1.0
     logprobs: bool = False
     adaptive: bool = True  # Guess only as far as pays. Otherwise every pass has all its guesses.
+    # Take `logprobs` after the temperature. vLLM does if its `logprobs_mode` is processed.
+    tempered_logprobs: bool = False
 
     def __post_init__(self) -> None:
         for name, floor in _FLOORS.items():

@@ -148,6 +148,8 @@ class Batch:
             chosen = logits.max(-1).indices
         if not decoding.logprobs:
             return chosen.tolist(), [[]] * len(slots)
+        if decoding.tempered_logprobs and decoding.temperature:
+            logits = logits / decoding.temperature
         logprobs = logits.gather(-1, chosen[..., None])[..., 0] - logits.logsumexp(-1)
         return chosen.tolist(), logprobs.tolist()
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -70,11 +70,14 @@ def refit_flags(backend: str | None) -> list[str]:
 
 @contextmanager
 def launched(
-    deployment: Deployment | Extraction, refit: tuple[str, Transport] | None = None
+    deployment: Deployment | Extraction,
+    refit: tuple[str, Transport] | None = None,
+    gpus: Sequence[int] = (),
 ) -> Iterator[VllmServer]:
     """A server of one's own, on a socket that only this user can reach.
 
     `refit` is vLLM's weight-transfer back end, and the transport that speaks to it.
+    `gpus` confines it to those of the GPUs that this process sees.
     """
     extraction = deployment if isinstance(deployment, Extraction) else None
     served = deployment.served if isinstance(deployment, Extraction) else deployment
@@ -88,7 +91,7 @@ def launched(
             command,
             stdout=log,
             stderr=log,
-            env=server_environment(backend),
+            env=server_environment(backend) | _confined(gpus),
             start_new_session=True,
             # It must not go on holding the GPU if this process is killed.
             preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM),
@@ -110,6 +113,12 @@ def launched(
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # its workers too
             process.wait()
+
+
+def _confined(gpus: Sequence[int]) -> dict[str, str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names)} if gpus else {}
 
 
 def _cause(log: Path) -> str:

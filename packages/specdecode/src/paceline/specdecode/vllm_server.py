@@ -65,6 +65,13 @@ class VllmServer(VllmBase):
             text = self._checked(self._http.get("/metrics")).text
         return acceptance_in(text_string_to_metric_families(text))
 
+    def sleep(self) -> None:
+        """Free the GPU, keeping the weights on the host. It needs `enable_sleep_mode`."""
+        self.request("sleep?level=1")
+
+    def wake(self) -> None:
+        self.request("wake_up")
+
     def close(self) -> None:
         self._http.close()
 
