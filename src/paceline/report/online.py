@@ -34,8 +34,9 @@ class OnlineReport:
     serve_command: str
 
     def series(self, key: str) -> dict[float, float]:
-        start = {0.0: x[f"initial_{key}"] for x in self.lines[:1] if f"initial_{key}" in x}
-        return start | {line["step"]: line[key] for line in self.lines if key in line}
+        points = {0.0: self.lines[0].get(f"initial_{key}")}
+        points |= {line["step"]: line.get(key) for line in self.lines}
+        return {step: value for step, value in points.items() if value is not None}
 
 
 def write_online_report(report: OnlineReport, folder: Path) -> None:
