@@ -36,7 +36,7 @@ def lines_of(folder: Path) -> list[dict[str, float]]:
 
 
 def paceline(recipe: Any, out: Path) -> dict[str, Any]:
-    result = pipelines.train(recipe, out)
+    result = pipelines.train(recipe, out, overwrite=True)
     lines = lines_of(out)
     keys = [key for key in lines[0] if key.startswith("seconds/")]
     figures = {key: fmean(line[key] for line in lines) for key in keys}

@@ -69,7 +69,8 @@ def run(recipe, *overrides, out="out"):
 
 
 def test_a_run_learns_and_ends_with_a_target_and_a_draft_to_serve(recipe):
-    lines, out = run(recipe, *INT8, *DRAFT, "steps=10"), recipe.parent / "out"
+    larger = ["steps=10", "rollout.prompts=8", "rollout.group_size=8", "learning_rate=3e-3"]
+    lines, out = run(recipe, *INT8, *DRAFT, *larger), recipe.parent / "out"
     assert sum(line["reward"] for line in lines[-3:]) > sum(x["reward"] for x in lines[:3]) + 0.3
     phases = {f"seconds/{x}" for x in ("rollout", "reward", "reference", "train", "refit")}
     assert all(line[key] > 0 for line in lines for key in {"draft_loss", "reward/low", *phases})
@@ -88,7 +89,7 @@ def test_a_run_learns_and_ends_with_a_target_and_a_draft_to_serve(recipe):
         [],
         ["lora.rank=4", "loss.kl=0.1"],
         [*INT8, "loss.kl=0.1", "loss.updates=2", *DRAFT, "draft.method=dspark"],
-        ["quant.format=int4", "quant.group_size=32", "quant.keep=down_proj", "lora.rank=4"],
+        ["quant.format=int4", "quant.group_size=32", "quant.keep=model.*.down_proj", "lora.rank=4"],
     ],
     ids=str,
 )
@@ -98,6 +99,11 @@ def test_after_every_refit_the_engines_log_probabilities_are_the_trainers(recipe
     if "lora.rank=4" in way and "loss.kl=0.1" in way:
         assert lines[0]["kl"] < 1e-6 < lines[-1]["kl"]
     assert any(line["clipped"] for line in lines) == ("loss.updates=2" in way)
+
+
+def test_the_engine_follows_a_policy_whose_checkpoint_is_bfloat16(recipe):
+    tiny.save(recipe.parent / "model", "mistral", dtype=torch.bfloat16)
+    assert max(line["log_prob_gap"] for line in run(recipe, *INT8)) < GAP
 
 
 def test_a_refit_that_skips_a_layer_shows_in_the_gap(recipe, monkeypatch):
@@ -140,11 +146,11 @@ def test_a_frozen_draft_stays_as_it_started_and_a_trained_one_does_not(recipe):
         assert torch.equal(*(load_file(file)["fc.weight"] for file in files)) != trains
 
 
-@pytest.mark.parametrize("way", [["teacher=TEACHER"], ["quant.format=fp8", "learning_rate=1e-5"]])
+@pytest.mark.parametrize("way", [["teacher=TEACHER", "learning_rate=3e-3"], ["quant.format=fp8", "learning_rate=1e-5"]])
 def test_distillation_measures_the_kl_to_its_teacher(recipe, way):
     teacher = tiny.save(recipe.parent / "teacher", "qwen3", initializer_range=0.02)
     way = [setting.replace("TEACHER", str(teacher)) for setting in way]
-    lines = run(recipe, "kind=distill", "rewards=[]", "steps=5", *way)
+    lines = run(recipe, "kind=distill", "rewards=[]", "steps=8", *way)
     assert "reward" not in lines[0]
     if "teacher" in way[0]:
         assert 0 < lines[-1]["loss"] < 0.8 * lines[0]["loss"]
@@ -202,6 +208,7 @@ def test_a_mistake_is_named(recipe, settings, cause):
 def test_vllm_rolls_out_sleeps_and_takes_the_quantized_policy_and_its_draft(recipe, monkeypatch):
     folder, calls, request = recipe.parent, [], rollouts.VllmServer.request
     run(recipe, *DRAFT, "steps=1", out="first")
+    way = [*INT8, "steps=2", f"draft.start={folder}/first/first-draft"]
     for name, value in cpu_environment(folder / "plugin").items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("CXX")
@@ -212,8 +219,8 @@ def test_vllm_rolls_out_sleeps_and_takes_the_quantized_policy_and_its_draft(reci
         return request(server, path, *others, **options)
 
     monkeypatch.setattr(rollouts.VllmServer, "request", noted)
-    way = [*INT8, "steps=2", "rollout.engine=vllm", f"draft.start={folder}/first/draft"]
-    assert max(line["log_prob_gap"] for line in run(recipe, *way)) < 10 * GAP
+    lines = run(recipe, *way, "rollout.engine=vllm")
+    assert max(line["log_prob_gap"] for line in lines) < 10 * GAP
     counted = ["start_weight_update", "start_draft_weight_update", "sleep?level=1", "wake_up"]
     assert list(map(calls.count, counted)) == [3, 3, 2, 2]
 

@@ -51,6 +51,8 @@ class GrpoExperience:
         counted = ~torch.tensor(cut) | given.train_on_cut
         advantages = losses.group_advantages(groups).flatten() * counted
         kept = counted if given.kl else advantages != 0
+        if recipe.draft and recipe.draft.train:  # It needs the prompts that are solved, too.
+            kept[:: groups.shape[1]] |= counted[:: groups.shape[1]]
         tokens = torch.tensor([len(answer.token_ids) for answer in answers])
         # The loop divides by the tokens that are run, and the mean is over all that count.
         advantages *= tokens[kept].sum() / tokens[counted].sum().clamp(min=1)

@@ -16,7 +16,7 @@ from paceline.pipelines.recipe import OnlineRecipe
 from paceline.pipelines.run_folder import RunFolder
 from paceline.pipelines.tasks import Task, Tasks
 from paceline.pipelines.trainee import Trainee
-from paceline.quant import QuantPolicyWorker
+from paceline.quant import QuantPolicyWorker, freeze_floats
 from paceline.seqpack import Example, InputError
 from paceline.specdecode import compute_dtype
 
@@ -49,6 +49,8 @@ class Policy:
             texts = (text(tasks.train[i]) for i in order)
             quantize_once(model.eval(), recipe, texts, source.stored_dtype, folder, progress)
             choose_what_trains(model.train(), recipe)
+            if source.stored_dtype != torch.float32:  # The engine would not see them move.
+                freeze_floats(model)
         elif not all(isinstance(x.get_base_layer(), nn.Linear) for x in _adapted(model).values()):
             raise InputError("Here LoRA adapts only linear layers. Name them in lora.targets.")
         worker = QuantPolicyWorker(model, None, reference=recipe.needs_reference and "trained")

@@ -17,6 +17,7 @@ from paceline.quant.stream import compressed_weights, folded_weights
 from paceline.quant.training import (
     TEACHER,
     Distillation,
+    freeze_floats,
     optimizer_for,
     train_all_weights,
     train_deltas,
@@ -44,6 +45,7 @@ __all__ = [
     "costliest",
     "fit",
     "folded_weights",
+    "freeze_floats",
     "from_weights",
     "layer_by_layer",
     "layers_in_floats",

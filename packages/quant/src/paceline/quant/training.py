@@ -79,6 +79,17 @@ def train_all_weights(model: nn.Module) -> None:
     model.requires_grad_(True)
 
 
+def freeze_floats(model: nn.Module) -> None:
+    """Leave only the quantized matrices to train.
+
+    A checkpoint in half precision rounds small changes to the other parameters away.
+    """
+    quantized = {id(slot.parameter) for slot in slots(model)}
+    for parameter in own_state(model).values():
+        if id(parameter) not in quantized:
+            parameter.requires_grad_(False)
+
+
 def parameter_groups(model: nn.Module, rate: float) -> list[dict[str, Any]]:
     """For Adam, where `rate` is the share of its own size by which a tensor moves in a step."""
     rates: dict[float, list[Tensor]] = {}
