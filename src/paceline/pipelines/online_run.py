@@ -53,7 +53,7 @@ def run_online(
 ) -> TrainedOnline:
     source = replace(source.for_engine(), template_arguments=recipe.template_arguments)
     runner, teacher = runner_for(recipe.rollout), teacher_source(recipe, source)
-    design = recipe.draft and Design.of(recipe.draft, source.config)
+    design = Design.of(recipe.draft, source.config) if recipe.draft else None
     scorer = Scorer.of(recipe.rewards, source.tokenizer)
     progress("Reading the prompts")
     tasks = Tasks.read(recipe, source)
@@ -84,9 +84,9 @@ def run_online(
         def opened(draft: Draft | None = None) -> AbstractContextManager[Rollouts]:
             return Rollouts.opened(runner, outline, policy, draft, recipe, longest)
 
-        draft = design and first_draft(
-            design, policy, tasks, opened, folder, outline.draft, progress
-        )
+        draft = None
+        if design:
+            draft = first_draft(design, policy, tasks, opened, folder, outline.draft, progress)
         learner, objective, optimizer = _learning(recipe, policy, experience.loss, draft)
         done = folder.resume(learner, optimizer, total)
         progress("Starting the engine")

@@ -80,7 +80,7 @@ def _find(name: str) -> Callable[..., Any]:
         raise InputError(f"Cannot load the reward {name}: {error!r}") from error
     if not callable(found):
         raise InputError(f"The reward {name} is not a function.")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _call(function: Callable[..., Any], answers: Sequence[_Answer], names: set[str]) -> list[Any]:
