@@ -146,7 +146,9 @@ def test_a_frozen_draft_stays_as_it_started_and_a_trained_one_does_not(recipe):
         assert torch.equal(*(load_file(file)["fc.weight"] for file in files)) != trains
 
 
-@pytest.mark.parametrize("way", [["teacher=TEACHER", "learning_rate=3e-3"], ["quant.format=fp8", "learning_rate=1e-5"]])
+@pytest.mark.parametrize(
+    "way", [["teacher=TEACHER", "learning_rate=3e-3"], ["quant.format=fp8", "learning_rate=1e-5"]]
+)
 def test_distillation_measures_the_kl_to_its_teacher(recipe, way):
     teacher = tiny.save(recipe.parent / "teacher", "qwen3", initializer_range=0.02)
     way = [setting.replace("TEACHER", str(teacher)) for setting in way]

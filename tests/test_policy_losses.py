@@ -152,12 +152,21 @@ def test_advantages_are_standard_scores_and_zero_where_the_rewards_are_equal(rew
         ("It is 7-4", "-4", 0),
         ("It is .5", "0.5", 1),
         ("\\boxed{\\frac{1}{2}}", "\\boxed{\\frac{1}{2}}", 1),
+        ("It is 0.00001", 1e-5, 1),
+        ("It is 1250", "1.25E+03", 1),
+        ("#### 3,4", "\\boxed{3,4}", 1),
         ("Not Paris", "Paris", 0),
         ("", "0", 0),
     ],
 )
 def test_an_exact_answer_is_the_final_one(text, expected, reward):
     assert exact_answer([text, [{"content": text}]], [expected] * 2) == [reward] * 2
+
+
+@pytest.mark.parametrize("expected", ["0,5", "1.250,00", "1 250"])
+def test_a_number_in_a_local_format_is_refused(expected):
+    with pytest.raises(ValueError, match="ambiguous"):
+        exact_answer(["1"], [expected])
 
 
 def test_format_and_length_rewards():

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{1,3})?"
+)
+_LOCAL_NUMBER = re.compile(r"-?(?:\d[\d. ]*,\d+|\d{1,3}(?: \d{3})+)")  # or perhaps a list
 _BOX = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 
 
@@ -24,6 +27,11 @@ def exact_answer(completions: Sequence[Any], answer: Sequence[Any], **_: Any) ->
         given = _final(_text(completion))
         if _NUMBER.fullmatch(wanted):
             scores.append(float(_numbers(given)[-1:] == _numbers(wanted)))
+        elif _LOCAL_NUMBER.fullmatch(wanted) and not _BOX.search(str(expected)):
+            raise ValueError(
+                f"the answer {wanted} is ambiguous. "
+                f"Write a number as in 1234.5, or text in \\boxed{{}}"
+            )
         else:
             scores.append(float(given == wanted))
     return scores
