@@ -2,7 +2,7 @@
 kind: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: generated:largest
-steps: 40
+steps: 16
 seed: 0
 rewards: exact_answer
 rollout:
@@ -17,5 +17,5 @@ draft:
   first_steps: 40
 learning_rate: 2e-5
 eval_examples: 128
-eval_every: 10
-save_every: 10
+eval_every: 8
+save_every: 8
