@@ -89,4 +89,5 @@ def assert_vllm_agrees(result, answers, guesses, new_tokens, scratch):
     print(ours, theirs["passes"], theirs["accepted_by_position"])
     assert theirs["token_ids"] == [answer.token_ids for answer in answers]
     assert theirs["passes"] == pytest.approx(ours.passes, rel=0.05)
-    assert theirs["accepted_by_position"] == pytest.approx(ours.accepted_by_position, rel=0.05)
+    # One close call that falls the other way moves a count by 1 or 2, however small it is.
+    assert theirs["accepted_by_position"] == pytest.approx(ours.accepted_by_position, 0.05, 2)
