@@ -1,10 +1,10 @@
 """A GRPO step beside the same loop unquantized with no draft, and beside TRL's `GRPOTrainer`.
 
-    python benchmarks/online_step.py recipes/grpo-cpu.yaml steps=4 --out DIR
-    python benchmarks/online_step.py recipes/grpo-cpu.yaml --out DIR --only paceline frozen
+python benchmarks/online_step.py RECIPE --out DIR
+python benchmarks/online_step.py RECIPE draft.adaptive=false --out DIR --only paceline frozen
 
-Each side has the recipe's model, prompts, rewards, batch and lengths. `DIR/acceptance.svg` plots
-acceptance by step. Add `draft.adaptive=false` for that, or it also shows when guessing pays.
+Each side has the recipe's model, prompts, rewards, batch and lengths. TRL runs only the first
+steps, which are the ones compared. `DIR/acceptance.svg` plots acceptance by step.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from paceline.report.plots import by_step, svg_of
 from stepping import DEVICE, now
 
 CHANGES = {"paceline": [], "frozen": ["draft.train=false"], "plain": ["quant=null", "draft=null"]}
+FIRST_STEPS = 4
 
 
 def lines_of(folder: Path) -> list[dict[str, float]]:
@@ -39,16 +40,17 @@ def paceline(recipe: Any, out: Path) -> dict[str, Any]:
     result = pipelines.train(recipe, out, overwrite=True)
     lines = lines_of(out)
     keys = [key for key in lines[0] if key.startswith("seconds/")]
-    figures = {key: fmean(line[key] for line in lines) for key in keys}
+    figures = {key: fmean(line[key] for line in lines[:FIRST_STEPS]) for key in keys}
     figures["seconds a step"] = sum(figures.values())
-    for key in ("rollout_tokens_per_second", "answer_tokens", "acceptance_length"):
+    figures["answer_tokens"] = fmean(line["answer_tokens"] for line in lines[:FIRST_STEPS])
+    for key in ("rollout_tokens_per_second", "acceptance_length"):
         figures |= {key: fmean(line[key] for line in lines), f"last {key}": lines[-1][key]}
     rounded = {key: round(value, 2) for key, value in figures.items()}
     return rounded | {"held-out reward": [result.initial_eval_reward, result.eval_reward]}
 
 
 def trl(recipe: Any, out: Path) -> dict[str, Any]:
-    """With no activation checkpointing, and a group in each microbatch, where it is fastest."""
+    """With no activation checkpointing, and a group in each microbatch."""
     from datasets import Dataset
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
@@ -69,7 +71,7 @@ def trl(recipe: Any, out: Path) -> dict[str, Any]:
 
     config = GRPOConfig(
         str(out),
-        max_steps=recipe.steps,
+        max_steps=FIRST_STEPS,
         learning_rate=recipe.learning_rate or recipe.default_rate,
         num_generations=rollout.group_size,
         per_device_train_batch_size=rollout.group_size,
