@@ -7,7 +7,7 @@ shape:
   canvas: 37  # a solution and its end token
 data: sudoku:6x6
 puzzles: 240000
-steps: 7500  # about 45 minutes on two cores. It has not been run for so long.
+steps: 7500  # about 45 minutes on two cores.
 seed: 0
 capacity: 3584  # 32 puzzles
 loss:
