@@ -50,7 +50,7 @@ def paceline(recipe: Any, out: Path) -> dict[str, Any]:
 
 
 def trl(recipe: Any, out: Path) -> dict[str, Any]:
-    """With no activation checkpointing, and a group in each microbatch."""
+    """With a group in each microbatch."""
     from datasets import Dataset
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
